@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ntkbook._engine.inputs import Data, require_positive
 
+_BOX = "margin:0.5em 0;padding:0.4em 0.8em;border-left:3px solid {0};background:{0}14"
 _strict = True
 
 
@@ -45,10 +46,12 @@ def claim(
     values = _floats(value)
     if values.size == 0:
         raise ValueError(f"There is no value to check for: {statement}")
-    holds, edges = _check(values, near, within, above, below)
+    given = {"near": near, "within": within, "above": above, "below": below}
+    limits = {word: float(limit) for word, limit in given.items() if limit is not None}
+    holds, edges = _check(values, limits)
     ends = [values.min(), values.max()]
     digits = 4 if holds else _telling_digits(ends, edges)
-    bound = _bound(near, within, above, below, 4 if holds else max(digits, 10))
+    bound = _bound(limits, 4 if holds else max(digits, 10))
     measured = " to ".join(dict.fromkeys(_number(end, digits) for end in ends))
     if not holds:
         finding = f"{statement}: expected {bound}, measured {measured}."
@@ -58,7 +61,7 @@ def claim(
         advice = "That is normal after a change to the code, and the notebook goes on."
         markup = f"<strong>✗ {lead}</strong> {html.escape(finding)}{_small(advice)}"
         plain = f"{lead} {finding} {advice}"
-        return _show(plain, plain, markup, f'style="{_box("#d55e00")}"', {})
+        return _show(plain, plain, markup, f'style="{_BOX.format("#d55e00")}"', {})
 
     anchor = "claim-" + hashlib.sha256(statement.encode()).hexdigest()[:8]
     line = f"✓ {statement} (expected {bound}; measured {measured})"
@@ -67,7 +70,7 @@ def claim(
         f"Checked: {statement} ({bound})",
         f"Checked: {statement} (expected {bound}; measured {measured})",
         result + _small(line),
-        f'id="{anchor}" style="{_box("#009e73") if says else "margin:0.15em 0"}"',
+        f'id="{anchor}" style="{_BOX.format("#009e73") if says else "margin:0.15em 0"}"',
         {"claim": {"statement": statement, "bound": bound, "measured": measured, "anchor": anchor}},
     )
 
@@ -90,27 +93,20 @@ def digest(value: Data) -> str:
 
 
 def _floats(value: Data) -> np.ndarray:
-    return np.asarray(
-        value.detach().cpu().double() if isinstance(value, Tensor) else value, dtype=float
-    )
+    plain = value.detach().cpu().double() if isinstance(value, Tensor) else value
+    return np.asarray(plain, dtype=float)
 
 
-def _check(
-    values: np.ndarray,
-    near: float | None,
-    within: float | None,
-    above: float | None,
-    below: float | None,
-) -> tuple[bool, list[float]]:
+def _check(values: np.ndarray, limits: dict[str, float]) -> tuple[bool, list[float]]:
     """Return whether every value meets the bound, and the edges of the range that it allows."""
-    if near is not None and within is not None and above is None and below is None:
+    if limits.keys() == {"near", "within"}:
+        near, within = limits.values()
         require_positive(within, "within", or_zero=True)
-        near, within = float(near), float(within)
         return bool((abs(values - near) <= within).all()), [near - within, near + within]
-    edges = [float(limit) for limit in (above, below) if limit is not None]
-    if near is not None or within is not None or not edges or not all(map(math.isfinite, edges)):
+    edges = list(limits.values())
+    if limits.keys() - {"above", "below"} or not edges or not all(map(math.isfinite, edges)):
         raise TypeError("A claim needs near and within, or else a finite above, below or both.")
-    low, high = -math.inf if above is None else edges[0], math.inf if below is None else edges[-1]
+    low, high = limits.get("above", -math.inf), limits.get("below", math.inf)
     return bool(((low < values) & (values < high)).all()), edges
 
 
@@ -120,14 +116,11 @@ def _telling_digits(ends: list[float], edges: list[float]) -> int:
     return next(n for n in range(4, 18) if all(_number(a, n) != _number(b, n) for a, b in pairs))
 
 
-def _bound(
-    near: float | None, within: float | None, above: float | None, below: float | None, digits: int
-) -> str:
-    if near is not None:
-        centre = _number(near, digits)
-        return f"{centre} ± {_number(within, digits)}" if within else f"exactly {centre}"
-    limits = {"above": above, "below": below}
-    return " and ".join(f"{w} {_number(v, digits)}" for w, v in limits.items() if v is not None)
+def _bound(limits: dict[str, float], digits: int) -> str:
+    texts = {word: _number(limit, digits) for word, limit in limits.items()}
+    if "near" in limits:
+        return " ± ".join(texts.values()) if limits["within"] else f"exactly {texts['near']}"
+    return " and ".join(f"{word} {text}" for word, text in texts.items())
 
 
 def _number(value: float, digits: int) -> str:
@@ -136,12 +129,6 @@ def _number(value: float, digits: int) -> str:
 
 def _small(text: str) -> str:
     return f'<div style="font-size:0.82em;opacity:0.8">{html.escape(text)}</div>'
-
-
-def _box(colour: str) -> str:
-    return (
-        f"margin:0.5em 0;padding:0.4em 0.8em;border-left:3px solid {colour};background:{colour}14"
-    )
 
 
 def _show(plain: str, printed: str, markup: str, attributes: str, metadata: dict) -> None:

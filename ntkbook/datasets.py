@@ -77,12 +77,8 @@ def split(
             f"Cannot draw {n_train} + {n_test} samples from {len(x)} inputs and {len(y)} targets."
         )
     order = torch.randperm(len(x), generator=torch.Generator().manual_seed(seed))
-    test, train = order[:n_test], order[n_test : n_test + n_train]
-    return _take(x, train), _take(y, train), _take(x, test), _take(y, test)
-
-
-def _take(data: Data, rows: Tensor) -> Data:
-    """Return rows by position. NumPy would read a tensor of one entry as a number, and drop the axis."""
-    if not hasattr(data, "shape"):
-        data = as_batch(data, "The data")
-    return (data.iloc if hasattr(data, "iloc") else data)[rows.numpy()]
+    # NumPy would read a tensor of one entry as a number, and drop the axis.
+    test, train = order[:n_test].numpy(), order[n_test : n_test + n_train].numpy()
+    x, y = (data if hasattr(data, "shape") else as_batch(data, "The data") for data in (x, y))
+    x, y = getattr(x, "iloc", x), getattr(y, "iloc", y)  # A data frame's rows, by position.
+    return x[train], y[train], x[test], y[test]

@@ -5,17 +5,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ntkbook._engine.gram import as_cross_kernel, as_matrix, as_train_kernel, require_match
-from ntkbook._engine.inputs import (
-    Data,
-    Setting,
-    all_finite,
-    as_batch,
-    as_count,
-    as_setting,
-    as_shape,
-    require_memory,
-)
+from ntkbook._engine import gram, inputs
+from ntkbook._engine.inputs import Data, Setting
 from ntkbook._engine.losses import matched, require_pairing
 from ntkbook._engine.progress import progress
 from ntkbook.training import squared_loss
@@ -56,47 +47,40 @@ def kernel_descent(
     Raises:
         FloatingPointError: The outputs became infinite or NaN.
     """
-    steps = as_count(steps, "steps", or_zero=True)
-    step_size = as_setting(step_size, "step_size")
-    momentum = as_setting(momentum, "momentum", or_zero=True)
+    steps = inputs.as_count(steps, "steps", or_zero=True)
+    step_size = inputs.as_setting(step_size, "step_size")
+    momentum = inputs.as_setting(momentum, "momentum", or_zero=True)
     if (f0_train is None) != (f0_test is None):
-        raise ValueError("Give both f0_train and f0_test, the model's initial outputs, or neither.")
-    kernel = as_train_kernel(k_train).double()
-    cross = as_cross_kernel(k_test_train, "k_test_train", (None, *kernel.shape[1:]), kernel.device)
-    y = as_batch(y_train, "y_train", device=kernel.device, keep_graph=True)
+        raise ValueError(gram.BOTH_STARTS)
+    kernel = gram.as_train_kernel(k_train).double()
+    cross = gram.as_cross_kernel(k_test_train, "k_test_train", kernel)
+    y = inputs.as_batch(y_train, "y_train", device=kernel.device, keep_graph=True)
     y = y.double() if y.is_floating_point() or loss is squared_loss else y.long()
     if len(y) != len(kernel):
         raise ValueError(f"y_train has {len(y)} samples and k_train has {len(kernel)}.")
     loss = loss if loss is squared_loss else matched(loss)
     if f0_train is None:
-        f0_train, f0_test = (
-            k.new_zeros(len(k), *_output_shape(kernel, y, loss)) for k in (kernel, cross)
-        )
-    start = as_batch(f0_train, "f0_train", dtype=torch.float64, device=kernel.device)
-    require_match(start, "The outputs' shape", kernel)
-    start_test = as_batch(f0_test, "f0_test", dtype=torch.float64, device=kernel.device)
-    start_test = as_shape(start_test, "f0_test", (len(cross), *start.shape[1:]))
-    shape = (2, steps + 1, *start_test.shape)
-    require_memory(shape, torch.float64, kernel.device, "The outputs at every step")
+        shape = _output_shape(kernel, y, loss)
+        f0_train, f0_test = (k.new_zeros(len(k), *shape) for k in (kernel, cross))
+    start = inputs.as_batch(f0_train, "f0_train").to(kernel)
+    gram.require_match(start, "The outputs' shape", kernel)
+    path = [inputs.as_tensor(f0_test, "f0_test", shape=(len(cross), *start.shape[1:])).to(kernel)]
+    inputs.require_memory((2, steps + 1, *path[0].shape), y.device, "The outputs at every step")
 
-    kernel, cross = as_matrix(kernel), as_matrix(cross)
-    gradient = _residual if loss is squared_loss else torch.func.grad(loss)
+    kernel, cross = gram.as_matrix(kernel), gram.as_matrix(cross)
+    gradient = torch.func.grad(loss)
+    if loss is squared_loss:  # Its gradient is the residual, several times sooner than by autograd.
+        gradient, y = torch.sub, inputs.as_shape(y, "y_train", start.shape)
     require_pairing(gradient, start, y)
     coefficients = velocity = start.new_zeros(len(kernel), start.numel() // len(kernel))
-    path = [start_test]
     for step in progress(range(1, steps + 1), "Descent"):
         outputs = start + (kernel @ coefficients).view(start.shape)
         velocity = momentum * velocity + gradient(outputs, y).reshape(velocity.shape)
         coefficients = coefficients - step_size * velocity
-        path.append(start_test + (cross @ coefficients).view(start_test.shape))
-        if not all_finite(path[-1]):
+        path.append(path[0] + (cross @ coefficients).view(path[0].shape))
+        if not inputs.all_finite(path[-1]):
             raise FloatingPointError(f"The outputs are not finite at step {step}; lower step_size.")
     return torch.stack(path)
-
-
-def _residual(outputs: Tensor, y: Tensor) -> Tensor:
-    """Return the gradient of `squared_loss`, several times sooner than autograd would."""
-    return outputs - as_shape(y, "y_train", outputs.shape)
 
 
 def _output_shape(kernel: Tensor, y: Tensor, loss: Callable) -> tuple[int, ...]:

@@ -44,9 +44,8 @@ class _KernelMachine(BaseEstimator):
         if self.model is None:
             # The weights play no part, so drawing them must leave no trace in the user's random stream.
             with torch.random.fork_rng(devices=[]):
-                self.model_: nn.Module = mlp(
-                    x.shape[1], 1, depth=self.depth, w_std=self.w_std, b_std=self.b_std
-                )
+                model = mlp(x.shape[1], 1, depth=self.depth, w_std=self.w_std, b_std=self.b_std)
+            self.model_: nn.Module = model
         else:
             self.model_ = copy.deepcopy(self.model)
         self.X_fit_, self.intercept_ = x.copy(), weights @ targets / weights.sum()
@@ -115,7 +114,7 @@ def _choose_ridge(
     at, roots = points.of_row, np.sqrt(points.weights)[:, None]
     columns = roots * np.c_[points.means, np.ones(len(roots))]
     shape = (4, len(y), max(len(kernel), len(RIDGE_GRID) * columns.shape[1]))
-    require_memory(shape, torch.float64, kernel.device, "Leave-one-out")
+    require_memory(shape, kernel.device, "Leave-one-out")
     eigenvalues, modes = (part.numpy() for part in torch.linalg.eigh(kernel))
     ridges = RIDGE_GRID * (eigenvalues.mean() or 1.0)
     # A negative eigenvalue shows the size of the kernel's rounding errors, which a small ridge would fit.

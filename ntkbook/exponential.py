@@ -1,15 +1,15 @@
 """The exponential neuron, which leaves a loss without bad local minima, and its loss (Chapters 16 and 17)."""
 
 from numbers import Integral
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ntkbook._engine.inputs import Data, all_finite, as_batch, as_shape, require_positive
+from ntkbook._engine.inputs import Data, as_batch, as_shape, require_positive
 from ntkbook._engine.model.calling import Batch, Output, call, weight_like, wrapper_arguments
 from ntkbook._engine.model.copying import Originals, copy_model
 from ntkbook._engine.model.state import is_hooked
+from ntkbook._engine.torch_private import all_true
 from ntkbook.layers import Dense
 
 
@@ -211,25 +211,9 @@ def _zeros(model: nn.Module, *shape: int) -> nn.Parameter:
 
 def _finite(values: Tensor) -> Tensor:
     """Return `values`, or raise if an exponential overflowed on the way to them."""
-    _RequireFinite.apply(values.detach())
+    if not all_true(values.isfinite()):
+        raise FloatingPointError(
+            f"An exponential neuron overflowed {values.dtype}, or was given NaN; "
+            "standardise the inputs, lower the step size, or use torch.float64."
+        )
     return values
-
-
-class _RequireFinite(torch.autograd.Function):
-    """A check on values. As a `Function` it can read them under `torch.vmap`, where an `if` cannot."""
-
-    @staticmethod
-    def forward(values: Tensor) -> None:
-        if not all_finite(values):
-            raise FloatingPointError(
-                f"An exponential neuron overflowed {values.dtype}, or was given NaN; "
-                "standardise the inputs, lower the step size, or use torch.float64."
-            )
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: None) -> None:
-        """Save nothing, since no gradient passes through the check."""
-
-    @staticmethod
-    def vmap(info: Any, in_dims: tuple[int | None], values: Tensor) -> tuple[None, None]:
-        return _RequireFinite.apply(values), None

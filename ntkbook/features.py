@@ -6,16 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ntkbook._engine.inputs import (
-    Data,
-    Setting,
-    all_finite,
-    as_rows,
-    as_setting,
-    require_memory,
-    require_positive,
-)
-from ntkbook.kernels import require_degree
+from ntkbook._engine import inputs
+from ntkbook._engine.inputs import Data, Setting, require_finite
 
 
 def polynomial_features(x: Data, *, degree: int = 2) -> Tensor:
@@ -25,11 +17,11 @@ def polynomial_features(x: Data, *, degree: int = 2) -> Tensor:
     the order of scikit-learn's `PolynomialFeatures`, each times the root of its multinomial coefficient:
     1, √2 x₁, √2 x₂, x₁², √2 x₁x₂, x₂² for two coordinates and degree two.
     """
-    require_degree(degree)
-    table = as_rows(x, "x", keep_graph=True)
+    degree = inputs.as_count(degree, "degree", or_zero=True)
+    table = inputs.as_rows(x, "x", keep_graph=True)
     n, d = table.shape
     shape = (3, n, math.comb(d + degree, degree))
-    require_memory(shape, torch.float64, table.device, "The workspace for the features")
+    inputs.require_memory(shape, table.device, "The workspace for the features")
     factors = torch.cat([table.new_ones(n, 1), table], dim=1)
     # A monomial is a sorted list of factors. Keep its first factor, and how often that one occurs.
     features = table.new_ones(n, 1)
@@ -39,13 +31,9 @@ def polynomial_features(x: Data, *, degree: int = 2) -> Tensor:
         counts = [np.where(first[s:] == j, repeats[s:] + 1, 1) for j, s in enumerate(starts)]
         sizes = [len(count) for count in counts]
         first, repeats = np.repeat(range(d + 1), sizes), np.concatenate(counts)
-        grown = torch.cat(
-            [factors[:, j, None] * features[:, s:] for j, s in enumerate(starts)], dim=1
-        )
-        features = grown.mul_(table.new_tensor(np.sqrt(power / repeats)))
-    if not all_finite(features):
-        raise OverflowError("The features overflow float64; rescale x or lower the degree.")
-    return features
+        grown = [factors[:, j, None] * features[:, s:] for j, s in enumerate(starts)]
+        features = torch.cat(grown, dim=1).mul_(table.new_tensor(np.sqrt(power / repeats)))
+    return require_finite(features, "The features overflow float64; rescale x or lower the degree.")
 
 
 def random_fourier_features(
@@ -62,16 +50,15 @@ def random_fourier_features(
         length_scale: That of the Gaussian kernel.
         seed: Fixes W and b. Training and test inputs need the same seed and the same width.
     """
-    require_positive(width, "width")
-    length_scale = as_setting(length_scale, "length_scale")
-    table = as_rows(x, "x", keep_graph=True)
+    inputs.require_positive(width, "width")
+    length_scale = inputs.as_setting(length_scale, "length_scale")
+    table = inputs.as_rows(x, "x", keep_graph=True)
     shape = (len(table) + 2 * table.shape[1], width)
-    require_memory(shape, torch.float64, table.device, "The features with their weights")
+    inputs.require_memory(shape, table.device, "The features with their weights")
     # A spawned stream cannot repeat the numbers of an x that was drawn with the same seed.
     generator = np.random.default_rng(np.random.SeedSequence([seed]).spawn(1)[0])
     weight = table.new_tensor(generator.standard_normal((table.shape[1], width)))
     bias = table.new_tensor(generator.uniform(0, math.tau, width))
     angles = torch.addmm(bias, table / length_scale, weight, alpha=math.sqrt(2))
-    if not all_finite(angles):
-        raise OverflowError("x / length_scale overflows float64; rescale x or raise length_scale.")
+    require_finite(angles, "x / length_scale overflows float64; rescale x or raise length_scale.")
     return angles.cos_().mul_(math.sqrt(2 / width))

@@ -6,17 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ntkbook._engine.gram import as_cross_kernel, as_matrix, as_train_kernel, require_match
-from ntkbook._engine.inputs import (
-    Data,
-    Setting,
-    as_batch,
-    as_setting,
-    as_shape,
-    as_tensor,
-    gathered,
-    require_memory,
-)
+from ntkbook._engine import gram, inputs
+from ntkbook._engine.inputs import Data, Setting
 from ntkbook._engine.modes import Modes, product
 
 
@@ -55,19 +46,18 @@ class GradientFlow:
     def __init__(
         self, k_train: Data, y_train: Data, *, f0_train: Data | None = None, ridge: Setting = 0.0
     ) -> None:
-        ridge = as_setting(ridge, "ridge", or_zero=True)
-        kernel = as_train_kernel(k_train)
-        self._device, self._row_shape = kernel.device, kernel.shape[1:]
-        self._y = as_batch(
-            y_train, "y_train", dtype=torch.float64, device=kernel.device, keep_graph=True
-        ).clone()
-        require_match(self._y, "y_train", kernel)
-        self._starts_at_zero = f0_train is None
-        self._f0 = self._initial_outputs(f0_train, "f0_train", len(kernel)).clone()
+        ridge = inputs.as_setting(ridge, "ridge", or_zero=True)
+        kernel = gram.as_train_kernel(k_train)
+        # No entries, but the columns, the dtype and the device that other data must have.
+        self._like = kernel.new_empty(0, *kernel.shape[1:], dtype=torch.float64)
+        y = inputs.as_batch(y_train, "y_train", keep_graph=True).to(self._like)
+        gram.require_match(y, "y_train", kernel)
+        self._shape, self._starts_at_zero = y.shape, f0_train is None
         self._modes = Modes(kernel, ridge)
         self.eigenvalues = self._modes.eigenvalues()
         # The first residual, f₀ − y, with one column for each output.
-        self._u0 = (self._f0 - self._y).reshape(len(self.eigenvalues), -1)
+        u0 = self._initial_outputs(f0_train, "f0_train", len(y)) - y
+        self._u0 = u0.reshape(len(self.eigenvalues), -1)
 
     @property
     def eigenvectors(self) -> Tensor:
@@ -89,29 +79,27 @@ class GradientFlow:
             f0_test: Initial outputs on the test points. Give it exactly when `f0_train` was given.
         """
         if self._starts_at_zero != (f0_test is None):
-            raise ValueError(
-                "Give both f0_train and f0_test, the model's initial outputs, or neither."
-            )
-        k = self._cross_kernel(k_test_train, "k_test_train")
+            raise ValueError(gram.BOTH_STARTS)
+        k = gram.as_cross_kernel(k_test_train, "k_test_train", self._like)
         f0 = self._initial_outputs(f0_test, "f0_test", len(k))
         Q, u0 = self._modes.vectors, self._u0
-        return f0 - product(as_matrix(k), Q, self._g(t, Q.mT @ u0), shape=f0.shape)
+        return f0 - product(gram.as_matrix(k), Q, self._g(t, Q.mT @ u0), shape=f0.shape)
 
     def _g(self, t: Data, vectors: Tensor) -> Tensor:
         """Return g(Λ) vectors, for each time."""
         t, rates = self._times(t), self._modes.rates  # The rates are λ + ρ.
-        require_memory((*t.shape, *vectors.shape), torch.float64, self._device, "The prediction")
+        inputs.require_memory((*t.shape, *vectors.shape), t.device, "The prediction")
         g = -torch.expm1(-rates * t[..., None]) / rates * self._modes.resolved
         return self._modes.with_gradient(g[..., None] * vectors, t, vectors)
 
     def coefficients(self, t: Data = math.inf) -> Tensor:
         """Return the c, shaped like the targets, for which the outputs at time `t` are f₀ + Σᵢ cᵢ k(x, xᵢ)."""
         Q = self._modes.vectors
-        return -product(Q, self._g(t, Q.mT @ self._u0), shape=self._y.shape)
+        return -product(Q, self._g(t, Q.mT @ self._u0), shape=self._shape)
 
     def residual(self, t: Data = math.inf) -> Tensor:
         """Return outputs minus targets on the training points, at one time or at a sequence of times."""
-        return product(self._modes.vectors, self._residual_in_modes(t), shape=self._y.shape)
+        return product(self._modes.vectors, self._residual_in_modes(t), shape=self._shape)
 
     def loss(self, t: Data = math.inf) -> Tensor:
         """Return ½ Σ‖f − y‖² on the training points, at one time or at a sequence of times."""
@@ -154,15 +142,10 @@ class GradientFlow:
             nngp_test: Σ(x, x), as (n_test, n_test) or as its diagonal.
             t: One time, or a sequence of them, which adds a leading axis to the results.
         """
-        if not self._starts_at_zero or len(self._row_shape) > 1:
-            raise ValueError(
-                "An ensemble averages over the start: use an (n, n) kernel and no f0_train."
-            )
+        test, prior = self._test_points(k_test_train, nngp_test, "nngp_test")
         mean, Q = self.predict(k_test_train, t=t), self._modes.vectors
-        test = self._cross_kernel(k_test_train, "k_test_train") @ Q
-        cross = self._cross_kernel(nngp_test_train, "nngp_test_train", rows=len(test)) @ Q
-        train = Q.mT @ self._cross_kernel(nngp_train, "nngp_train", rows=len(self._y)) @ Q
-        prior = self._prior_variance(nngp_test, "nngp_test", len(test))
+        cross = gram.as_cross_kernel(nngp_test_train, "nngp_test_train", self._like, len(test)) @ Q
+        train = Q.mT @ gram.as_cross_kernel(nngp_train, "nngp_train", self._like, len(Q)) @ Q
         times = self._times(t)
         maps = (self._g(time, test.mT).mT for time in times.flatten())
         variance = torch.stack([prior + ((a @ train - 2 * cross) * a).sum(1) for a in maps])
@@ -177,17 +160,12 @@ class GradientFlow:
             k_test_train: Kernel between test and training points, (n_test, n).
             k_test: Kernel between the test points, as (n_test, n_test) or as its diagonal.
         """
-        if not self._starts_at_zero or len(self._row_shape) > 1:
-            raise ValueError(
-                "The posterior is that of a zero-mean process: use an (n, n) kernel and no f0_train."
-            )
-        test = self._cross_kernel(k_test_train, "k_test_train") @ self._modes.vectors
-        explained = (test.mT * self._g(math.inf, test.mT)).sum(0)
-        variance = self._prior_variance(k_test, "k_test", len(test)) - explained
+        test, prior = self._test_points(k_test_train, k_test, "k_test")
+        variance = prior - (test.mT * self._g(math.inf, test.mT)).sum(0)
         return Gaussian(self.predict(k_test_train), variance.masked_fill(variance < 0, 0))
 
     def _times(self, t: Data) -> Tensor:
-        times = gathered(t, "t").to(self._device, torch.float64)
+        times = inputs.gathered(t, "t").to(self._like)
         if not (times >= 0).all():
             raise ValueError(
                 "t must be zero or more, and not NaN; math.inf gives the end of training."
@@ -199,14 +177,17 @@ class GradientFlow:
         return u0 - self._modes.times_kernel(self._g(t, u0))
 
     def _initial_outputs(self, f0: Data | None, name: str, n: int) -> Tensor:
-        shape = (n, *self._y.shape[1:])
-        if f0 is None:
-            return self._y.new_zeros(shape)
-        return as_shape(as_tensor(f0, name, dtype=torch.float64, device=self._device), name, shape)
+        zeros = self._like.new_zeros(n, *self._shape[1:])
+        return zeros if f0 is None else inputs.as_tensor(f0, name, shape=zeros.shape).to(zeros)
 
-    def _cross_kernel(self, kernel: Data, name: str, *, rows: int | None = None) -> Tensor:
-        return as_cross_kernel(kernel, name, (rows, *self._row_shape), self._device)
-
-    def _prior_variance(self, kernel: Data, name: str, n: int) -> Tensor:
-        prior = as_tensor(kernel, name, dtype=torch.float64, device=self._device, keep_graph=True)
-        return as_shape(prior.diagonal() if prior.shape == (n, n) else prior, name, (n,))
+    def _test_points(self, k_test_train: Data, k_test: Data, name: str) -> tuple[Tensor, Tensor]:
+        """Return k Q and the prior variances, for a random start with mean zero."""
+        if not self._starts_at_zero or self._like.ndim > 2:
+            raise ValueError(
+                "The start is a zero-mean process: use an (n, n) kernel and no f0_train."
+            )
+        test = gram.as_cross_kernel(k_test_train, "k_test_train", self._like) @ self._modes.vectors
+        prior, n = inputs.as_tensor(k_test, name, keep_graph=True).to(test), len(test)
+        return test, inputs.as_shape(
+            prior.diagonal() if prior.shape == (n, n) else prior, name, (n,)
+        )

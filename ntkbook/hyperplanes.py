@@ -6,15 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from ntkbook._engine.inputs import (
-    Data,
-    all_finite,
-    as_batch,
-    as_rows,
-    as_shape,
-    as_tensor,
-    require_memory,
-)
+from ntkbook._engine import inputs
+from ntkbook._engine.inputs import Data, as_batch, as_rows
 from ntkbook._engine.tiling import chunks
 
 _CHUNK_ENTRIES = 2**18  # Keeps the (samples, centres, features) differences in the CPU's cache.
@@ -44,14 +37,11 @@ def bisectors(centers: Data) -> Bisectors:
     """
     mu = as_rows(centers, "centers")
     k, features = mu.shape
-    require_memory((3, k * (k - 1) // 2, features), mu.dtype, mu.device, "Building the bisectors")
+    inputs.require_memory((3, k * (k - 1) // 2, features), mu.device, "Building the bisectors")
     i, j = pairs = torch.triu_indices(k, k, offset=1, device=mu.device)
     weight = mu[i] - mu[j]
     bias = -(weight * (mu[i] + mu[j])).sum(1) / 2  # ‖μ_j‖² − ‖μ_i‖² would cancel far from zero.
-    if not all_finite(bias):
-        raise ValueError(
-            "The centres are too large for their bisectors to fit float64; rescale them."
-        )
+    inputs.require_finite(bias, "The centres are too large for float64; rescale them.", ValueError)
     return Bisectors(weight, bias, pairs.T)
 
 
@@ -68,18 +58,18 @@ class KMeansNetwork(nn.Module):
         return self.centers
 
     def set_extra_state(self, state: Tensor) -> None:
-        self.centers = as_shape(as_rows(state, "centers"), "centers", self.centers.shape).clone()
+        self.centers = as_rows(state, "centers", shape=self.centers.shape).clone()
 
     def forward(self, x: Data) -> Tensor:
-        inputs = as_rows(x, "x", features=self.centers.shape[1])
+        points = as_rows(x, "x", features=self.centers.shape[1])
         _require_columns(x, self.columns)
-        mu = self.centers.to(inputs.device)
-        require_memory((len(inputs), len(mu)), torch.long, inputs.device, "The table of votes")
-        votes = inputs.new_empty(len(inputs), len(mu), dtype=torch.long)
+        mu = self.centers.to(points.device)
+        inputs.require_memory((len(points), len(mu)), mu.device, "The table of votes", torch.long)
+        votes = points.new_empty(len(points), len(mu), dtype=torch.long)
         # Measuring in a power of two rounds nothing, and keeps the squares within range.
         unit = math.ldexp(0.5, math.frexp((mu - mu[0]).abs().max().item())[1])
-        for rows in chunks(len(inputs), max(1, _CHUNK_ENTRIES // mu.numel())):
-            scores = _scores(inputs[rows] / unit, mu / unit)
+        for rows in chunks(len(points), max(1, _CHUNK_ENTRIES // mu.numel())):
+            scores = _scores(points[rows] / unit, mu / unit)
             # A centre beats exactly those ranked after it, and a stable sort ranks ties by index.
             ranks = scores.argsort(dim=1, descending=True, stable=True).argsort(dim=1)
             votes[rows] = len(mu) - 1 - ranks
@@ -98,9 +88,8 @@ def _scores(x: Tensor, mu: Tensor) -> Tensor:
     anchor = mu[torch.cdist(x, mu, compute_mode="donot_use_mm_for_euclid_dist").argmin(1), None]
     normals = mu - anchor
     scores = (normals * (x[:, None] - anchor - normals / 2)).sum(2)
-    if not all_finite(scores):
-        raise ValueError("x is too far from the centres to compare them in float64; rescale both.")
-    return scores
+    message = "x is too far from the centres to compare them in float64; rescale both."
+    return inputs.require_finite(scores, message, ValueError)
 
 
 def kmeans_network(centers: Data) -> KMeansNetwork:
@@ -135,10 +124,9 @@ def hyperplane_layer(
             lies far from the origin before fitting the hyperplanes, or use float64.
     """
     normals = as_rows(torch.atleast_2d(as_batch(weight, "weight")), "weight")
-    offsets = as_tensor(bias, "bias", dtype=torch.float64, device=normals.device)
-    if offsets.ndim == 0:
-        offsets = offsets.repeat(len(normals))
-    offsets = as_shape(offsets, "bias", (len(normals),))
+    offsets = inputs.as_tensor(bias, "bias").to(normals)
+    offsets = offsets if offsets.ndim else offsets.repeat(len(normals))
+    offsets = inputs.as_shape(offsets, "bias", (len(normals),))
     if x is not None:
         _require_columns(x, _column_names(weight))
         spread = _spread(normals, as_batch(x, "x", device=normals.device))
@@ -152,12 +140,11 @@ def hyperplane_layer(
 
 def _spread(normals: Tensor, x: Tensor) -> Tensor:
     """Return each unit's standard deviation on x, and refuse one that is no more than x's rounding."""
-    inputs = as_rows(x, "x", features=normals.shape[1])
-    spread = ((inputs - inputs[0]) @ normals.T).std(0, correction=0)
-    if not all_finite(spread):
-        raise ValueError("x is too large to measure its spread in float64; rescale it.")
+    points = as_rows(x, "x", features=normals.shape[1])
+    spread = ((points - points[0]) @ normals.T).std(0, correction=0)
+    inputs.require_finite(spread, "x is too large to measure its spread; rescale it.", ValueError)
     eps = torch.finfo(x.dtype if x.is_floating_point() else torch.float64).eps
-    constant = spread <= 2 * (eps * inputs.abs().amax(0) * normals).norm(dim=1)
+    constant = spread <= 2 * (eps * points.abs().amax(0) * normals).norm(dim=1)
     if constant.any():
         raise ValueError(
             f"Units {constant.nonzero().flatten().tolist()} are constant on x, up to its rounding, and "

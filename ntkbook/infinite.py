@@ -20,7 +20,7 @@ from ntkbook._engine.inputs import Data
 from ntkbook._engine.limit import closed_forms, linear
 from ntkbook._engine.limit.kernel import limit_kernel
 from ntkbook._engine.limit.pair import Expectations, Formulas, NoLimitError, Pair, with_vjp
-from ntkbook._engine.limit.tile import TileState, multiply_add, rule, spare
+from ntkbook._engine.limit.tile import TileState, multiply_add, rule, separate, spare
 from ntkbook.layers import Conv, Dense, Erf, Residual
 
 __all__ = ["NoLimitError", "Tile", "infinite_nngp", "infinite_ntk", "rule"]
@@ -105,7 +105,7 @@ def _weights(layer: nn.Module, tile: Tile) -> None:
     tile.nngp = multiply_add(w_var, tile.nngp, b_var)
     if tile.wants_ntk:
         own = tile.nngp if own is None else own
-        tile.ntk = own.clone() if tile.ntk is None else multiply_add(w_var, tile.ntk, own)
+        tile.ntk = separate(own) if tile.ntk is None else multiply_add(w_var, tile.ntk, own)
 
 
 @rule(Residual)
@@ -123,7 +123,7 @@ def _arc_cosine(pair: Pair) -> Expectations:
     E[ψ(z) ψ(z′)] = s s′ (sin θ + (π − θ) cos θ) / 2π
     E[ψ̇(z) ψ̇(z′)] = (π − θ) / 2π
     """
-    (s1, s2), minus_cos = pair.stds(), pair.minus_cos()
+    ((s1, *_), (s2, *_)), minus_cos = pair.roots, pair.minus_cos()
     sin = pair.sin_squared(minus_cos).rsqrt_().reciprocal_()  # Twice as quick as sqrt_ on a CPU.
     wedge = torch.atan2(sin, minus_cos)  # π − θ, the angle over which both neurons are on
     values = sin.addcmul_(wedge, minus_cos, value=-1).mul_(s1 / math.tau).mul_(s2)

@@ -6,28 +6,19 @@ The result passes gradients to the inputs, and to any length scale or sharpness 
 """
 
 import math
-import numbers
 
 import torch
 from torch import Tensor
 
+from ntkbook._engine import inputs
 from ntkbook._engine.distances import squared_distances
-from ntkbook._engine.inputs import (
-    Data,
-    Setting,
-    all_finite,
-    as_number,
-    as_pair,
-    as_setting,
-    require_memory,
-    require_rows,
-)
+from ntkbook._engine.inputs import Data, Setting, require_finite
 
 
 def linear_kernel(x1: Data, x2: Data | None = None) -> Tensor:
     """Return x·x′ for every pair of rows, as an (n1, n2) float64 matrix."""
     a, b = _tables(x1, x2)
-    return _require_finite(a @ b.mT, "rescale the inputs")
+    return require_finite(a @ b.mT, "The kernel overflows float64; rescale the inputs.")
 
 
 def polynomial_kernel(x1: Data, x2: Data | None = None, *, degree: int = 2) -> Tensor:
@@ -35,10 +26,10 @@ def polynomial_kernel(x1: Data, x2: Data | None = None, *, degree: int = 2) -> T
 
     This is scikit-learn's `polynomial_kernel` with gamma = 1 and coef0 = 1.
     """
-    require_degree(degree)
+    degree = inputs.as_count(degree, "degree", or_zero=True)
     a, b = _tables(x1, x2)
-    kernel = (a @ b.mT).add_(1).pow_(int(degree))
-    return _require_finite(kernel, "rescale the inputs or lower the degree")
+    kernel = (a @ b.mT).add_(1).pow_(degree)
+    return require_finite(kernel, "The kernel overflows float64; rescale x or lower the degree.")
 
 
 def gaussian_kernel(x1: Data, x2: Data | None = None, *, length_scale: Setting = 1.0) -> Tensor:
@@ -77,7 +68,7 @@ def periodic_kernel(
     if sharpness * a.shape[1] > math.log(torch.finfo(torch.float64).max):
         raise OverflowError(
             f"The kernel reaches exp(sharpness × {a.shape[1]} coordinates), which overflows float64; "
-            f"lower sharpness from {as_number(sharpness)}."
+            f"lower sharpness from {inputs.as_number(sharpness)}."
         )
 
     def on_circles(x: Tensor) -> Tensor:
@@ -89,28 +80,16 @@ def periodic_kernel(
     return _own((sharpness * on_circles(a) @ on_circles(b).mT).exp_())
 
 
-def require_degree(degree: int) -> None:
-    """Refuse a degree for which (1 + x·x′)^degree is not a kernel."""
-    if not isinstance(degree, numbers.Integral) or degree < 0:
-        raise ValueError(f"degree must be an integer, zero or more, not {degree!r}.")
-
-
 def _tables(x1: Data, x2: Data | None) -> tuple[Tensor, Tensor]:
-    a, b = as_pair(x1, x2, dtype=torch.float64, keep_graph=True)
-    require_rows(a, "x1")
-    require_memory((len(a), len(b)), a.dtype, a.device, "The kernel")
+    a, b = inputs.as_pair(x1, x2)
+    inputs.as_rows(a, "x1")  # Refuses images and the like.
+    inputs.require_memory((len(a), len(b)), a.device, "The kernel")
     return a, b
 
 
 def _in_float64(value: Setting, name: str, *, or_zero: bool = False) -> Setting:
-    value = as_setting(value, name, or_zero=or_zero)
+    value = inputs.as_setting(value, name, or_zero=or_zero)
     return value.double() if isinstance(value, Tensor) else value
-
-
-def _require_finite(values: Tensor, remedy: str) -> Tensor:
-    if not all_finite(values):
-        raise OverflowError(f"The kernel overflows float64; {remedy}.")
-    return values
 
 
 def _own(kernel: Tensor) -> Tensor:

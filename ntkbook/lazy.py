@@ -1,5 +1,6 @@
 """Lazy training: a model's Taylor model (Chapter 4), its scaled version, and κ (Chapter 5)."""
 
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,8 +9,9 @@ from torch.backends import mha
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ntkbook._engine.finite.curvature import derivative_norms
-from ntkbook._engine.finite.taylor import WithGradientOf, jvp
-from ntkbook._engine.inputs import Data, as_batch, as_shape, require_positive
+from ntkbook._engine.finite.taylor import jvp, vjps
+from ntkbook._engine.first_order import custom_vjp
+from ntkbook._engine.inputs import Data, as_batch, require_positive
 from ntkbook._engine.model import checks, copying, state
 from ntkbook._engine.model.calling import Output, as_arguments, call, cast_inputs, wrapper_arguments
 from ntkbook._engine.model.kinks import kinks
@@ -76,7 +78,7 @@ class Linearized(nn.Module):
             f0 = call(model, x, *self._output)  # f(x; w₀)
             change = jvp(f0, w0, steps, graph=through_x)  # ∇f(x; w₀) · (w − w₀)
         if training and not through_x:  # The gradient by w is ∇f(x; w₀), which f0's graph holds.
-            return WithGradientOf.apply((f0, w0), f0.detach() + change, *w)
+            return custom_vjp(lambda: f0 + change, partial(vjps, f0, w0), *w)
         return (f0 if through_x else f0.detach()) + change
 
 
@@ -109,7 +111,7 @@ class Scaled(nn.Module):
         try:
             # Frozen attention would take a path of its own, which treats padding differently.
             mha.set_fastpath_enabled(False)
-            with state.preserve_rng(x.tensors):  # Both copies must draw the same dropout masks.
+            with torch.random.fork_rng(state.gpus(x.tensors)):  # Both draw the same dropout masks.
                 f0 = call(self.start, x, self.output)
             f = call(self.model, x, self.output)
         finally:
@@ -173,7 +175,7 @@ def kappa(
                 "smooth activation, or compare empirical_ntk before and after training; "
                 "ignore_kinks=True gives the curvature between the kinks alone."
             )
-        y = as_shape(as_batch(y, "y", dtype=torch.float64, device=f.device), "y", f.shape)
+        y = as_batch(y, "y", dtype=torch.float64, device=f.device, shape=f.shape)
         residual_norm = (f.detach() - y).norm().item()
         jacobian_squared, curvature, peak = derivative_norms(f.flatten(), w, starts, max_rounds)
         if not (output is None and state.is_plain(model)):

@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from ntkbook._engine.inputs import Data, as_batch, as_shape, as_tensor
+from ntkbook._engine.inputs import Data, as_batch, as_tensor
 
 
 def loglog_slope(x: Data, y: Data) -> float:
     """Return the exponent s of the least-squares fit y ≈ c xˢ, made on log axes."""
     xs = as_batch(x, "x", dtype=torch.float64).flatten()
-    ys = as_shape(as_batch(y, "y", dtype=torch.float64, device=xs.device), "y", xs.shape)
+    ys = as_batch(y, "y", shape=xs.shape).to(xs)
     if xs.min() <= 0 or ys.min() <= 0 or xs.min() == xs.max():
         raise ValueError("A slope on log axes needs positive x and y, and two or more different x.")
     centred = xs.log() - xs.log().mean()
@@ -21,9 +21,7 @@ def loglog_slope(x: Data, y: Data) -> float:
 def relative_change(new: Data, old: Data) -> float:
     """Return ‖new − old‖ / ‖old‖, with the norm taken over all entries."""
     before = as_tensor(old, "old", dtype=torch.float64)
-    after = as_shape(
-        as_tensor(new, "new", dtype=torch.float64, device=before.device), "new", before.shape
-    )
+    after = as_tensor(new, "new", shape=before.shape).to(before)
     if not before.any():
         raise ValueError("old is zero everywhere, so no change is relative to it.")
     return ((after - before).norm() / before.norm()).item()
@@ -46,8 +44,7 @@ def kernel_alignment(kernel: Data, y: Data) -> float:
     """
     targets = as_batch(y, "y", dtype=torch.float64)
     targets = (targets - targets.mean(0)).reshape(len(targets), -1)
-    gram = as_tensor(kernel, "kernel", dtype=torch.float64, device=targets.device)
-    gram = as_shape(gram, "kernel", (len(targets), len(targets)))
+    gram = as_tensor(kernel, "kernel", shape=(len(targets), len(targets))).to(targets)
     gram = gram - gram.mean(0) - gram.mean(1, keepdim=True) + gram.mean()
     if not (gram.any() and targets.any()):
         raise ValueError("Alignment is undefined for a constant kernel or constant targets.")

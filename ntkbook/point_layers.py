@@ -87,9 +87,7 @@ class PointDistance(_Points):
                 f"x has shape {tuple(x.shape)}, where the last axis needs {self.in_features} features."
             )
         shape = (2, math.prod(x.shape[:-1]), *self.points.shape)
-        require_memory(
-            shape, self.points.dtype, x.device, "The table of differences and their squares"
-        )
+        require_memory(shape, x.device, "The differences with their squares", self.points.dtype)
         return _length(x[..., None, :] - self.points)
 
 

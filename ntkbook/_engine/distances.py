@@ -4,7 +4,7 @@ import math
 
 from torch import Tensor
 
-from ntkbook._engine.inputs import Setting, all_finite, as_number
+from ntkbook._engine.inputs import Setting, require_finite
 
 
 def squared_distances(a: Tensor, b: Tensor, unit: Setting) -> Tensor:
@@ -17,10 +17,8 @@ def squared_distances(a: Tensor, b: Tensor, unit: Setting) -> Tensor:
     left = (a - centre) / unit
     right = left if b is a else (b - centre) / unit
     left_squares, right_squares = left.square().sum(1, keepdim=True), right.square().sum(1)
-    if not all_finite(4 * left_squares.sum() + 4 * right_squares):
-        raise OverflowError(
-            f"The inputs are too large to square in float64 at length_scale={as_number(unit)}; rescale them."
-        )
+    too_large = "The inputs are too large to square in float64 at this length_scale; rescale them."
+    require_finite(4 * left_squares.sum() + 4 * right_squares, too_large)
     squares = (left_squares + right_squares).addmm_(left, right.mT, alpha=-2)
     # A pair above this floor has lost no more than about four of its sixteen digits.
     close = (squares < 1e-4 * left_squares).nonzero()

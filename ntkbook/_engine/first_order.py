@@ -1,7 +1,4 @@
-"""Give a function a gradient that was worked out on paper, and refuse to differentiate that again.
-
-PyTorch's own `once_differentiable` lets `torch.func.grad` return zero for a second derivative.
-"""
+"""Give a function a gradient that was worked out on paper."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, TypeAlias
@@ -9,34 +6,48 @@ from typing import Any, NoReturn, TypeAlias
 import torch
 from torch import Tensor
 
-Backward: TypeAlias = Callable[[Tensor, Sequence[Tensor], Sequence[bool]], Sequence[Tensor | None]]
-"""Maps the result's gradient, the inputs, and which of them need a gradient, to the inputs' gradients."""
+Vjp: TypeAlias = Callable[..., Sequence[Tensor | None]]
+"""Maps the gradients of a function's results to those of its inputs."""
 
 
-def with_gradient(forward: Callable[..., Tensor], backward: Backward, *inputs: Tensor) -> Tensor:
-    """Return `forward(*inputs)`. Both functions run without a graph, on plain tensors, even in `torch.func`."""
-    return _Value.apply(forward, backward, *inputs)
-
-
-def first_order(tensor: Tensor) -> Tensor:
-    """Return a copy through which only first derivatives pass."""
-    return with_gradient(torch.clone, lambda grad, *_: [grad.clone()], tensor)
+def custom_vjp(forward: Callable[[], Any], vjp: Vjp, *inputs: Tensor) -> Any:
+    """Return `forward()`, which runs without a graph, as a function of `inputs`. Not for `torch.func`."""
+    return _Custom.apply(forward, vjp, *inputs)
 
 
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Return `function(*inputs)`, keeping only the inputs for the gradient, which runs the function again."""
 
-    def backward(grad: Tensor, inputs: Sequence[Tensor], _: Sequence[bool]) -> Sequence[Tensor]:
-        with torch.enable_grad():
-            leaves = [value.detach().requires_grad_() for value in inputs]
-            return torch.autograd.grad(function(*leaves), leaves, grad)
+    @torch.enable_grad()
+    def vjp(grad: Tensor) -> Sequence[Tensor]:
+        leaves = [value.detach().requires_grad_() for value in inputs]
+        return torch.autograd.grad(function(*leaves), leaves, grad)
 
-    return with_gradient(function, backward, *inputs)
+    return custom_vjp(lambda: function(*inputs), vjp, *inputs)
+
+
+def first_order(forward: Callable[..., Tensor], vjp: Vjp, *inputs: Tensor) -> Tensor:
+    """Return `forward(*inputs)`, and refuse its second derivatives, which `once_differentiable` may call zero.
+
+    Both functions run without a graph, on plain tensors, even in `torch.func`.
+    """
+    return _Value.apply(forward, vjp, *inputs)
+
+
+class _Custom(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, forward: Callable[[], Any], vjp: Vjp, *inputs: Tensor) -> Any:
+        ctx.rule = vjp
+        return forward()
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.rule(*grads)
 
 
 class _Value(torch.autograd.Function):
     @staticmethod
-    def forward(forward: Callable[..., Tensor], backward: Backward, *inputs: Tensor) -> Tensor:
+    def forward(forward: Callable[..., Tensor], vjp: Vjp, *inputs: Tensor) -> Tensor:
         return forward(*inputs)
 
     @staticmethod
@@ -46,14 +57,13 @@ class _Value(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        wanted = ctx.needs_input_grad[2:]
-        return None, None, *_Gradient.apply(ctx.rule, wanted, grad, *ctx.saved_tensors)
+        return None, None, *_Gradient.apply(ctx.rule, grad, *ctx.saved_tensors)
 
 
 class _Gradient(torch.autograd.Function):
     @staticmethod
-    def forward(rule: Backward, wanted: Sequence[bool], grad: Tensor, *inputs: Tensor) -> Any:
-        return tuple(rule(grad, inputs, wanted))
+    def forward(vjp: Vjp, grad: Tensor, *inputs: Tensor) -> Any:
+        return tuple(vjp(grad))
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
@@ -66,8 +76,8 @@ class _Gradient(torch.autograd.Function):
         )
 
     @staticmethod
-    def vmap(info: Any, dims: Any, rule: Backward, wanted: Any, grad: Tensor, *inputs: Any) -> Any:
+    def vmap(info: Any, dims: Any, vjp: Vjp, grad: Tensor, *inputs: Tensor) -> Any:
         """Serve `torch.func.jacrev`, one row of the Jacobian at a time."""
-        rows = [_Gradient.apply(rule, wanted, row, *inputs) for row in grad.unbind(dims[2])]
+        rows = [_Gradient.apply(vjp, row, *inputs) for row in grad.unbind(dims[1])]
         grads = tuple(None if g[0] is None else torch.stack(g) for g in zip(*rows, strict=True))
-        return grads, tuple(None if g is None else 0 for g in grads)
+        return grads, 0

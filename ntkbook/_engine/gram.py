@@ -1,4 +1,4 @@
-"""Check the kernel matrices, or blocks, that a user trains with."""
+"""Check the kernel matrices, or blocks, and the targets that a user trains with."""
 
 import math
 
@@ -6,6 +6,8 @@ import torch
 from torch import Tensor
 
 from ntkbook._engine.inputs import Data, as_batch
+
+BOTH_STARTS = "Give both f0_train and f0_test, the model's initial outputs, or neither."
 
 
 def as_train_kernel(k_train: Data) -> Tensor:
@@ -23,13 +25,11 @@ def as_train_kernel(k_train: Data) -> Tensor:
     return kernel
 
 
-def as_cross_kernel(
-    kernel: Data, name: str, shape: tuple[int | None, ...], device: torch.device
-) -> Tensor:
-    """Return a float64 kernel of the given shape, whose first entry is None for any number of rows."""
-    cross = as_batch(kernel, name, dtype=torch.float64, device=device, keep_graph=True)
-    if cross.shape[1:] != shape[1:] or shape[0] not in (None, len(cross)):
-        wanted = ", ".join(map(str, (shape[0] or "n_test", *shape[1:])))
+def as_cross_kernel(kernel: Data, name: str, train: Tensor, rows: int | None = None) -> Tensor:
+    """Return a float64 kernel with the columns of the kernel `train`, and so many rows if that is given."""
+    cross = as_batch(kernel, name, dtype=torch.float64, device=train.device, keep_graph=True)
+    if cross.shape[1:] != train.shape[1:] or rows not in (None, len(cross)):
+        wanted = ", ".join(map(str, (rows or "n_test", *train.shape[1:])))
         raise ValueError(
             f"{name} has shape {tuple(cross.shape)}, not ({wanted}); training points come second."
         )

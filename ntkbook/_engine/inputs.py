@@ -22,16 +22,15 @@ def as_tensor(
     *,
     dtype: torch.dtype | None = None,
     device: torch.device | None = None,
+    shape: tuple[int, ...] | None = None,
     keep_graph: bool = False,
 ) -> Tensor:
     """Return `value` as a tensor of finite real numbers, detached unless `keep_graph` is set.
 
     The result may share memory with `value`, so never write to it. Its dtype is that of `value` unless
-    `dtype` is given. `name` is what error messages call the value.
+    `dtype` is given, and `shape` is as for `as_shape`. `name` is what error messages call the value.
     """
-    tensor = gathered(value, name)
-    if not keep_graph:
-        tensor = tensor.detach()
+    tensor = gathered(value, name) if keep_graph else gathered(value, name).detach()
     if tensor.is_complex():
         raise TypeError(f"{name} is complex; pass real numbers.")
     if tensor.layout != torch.strided:
@@ -39,11 +38,9 @@ def as_tensor(
     converted = tensor.to(device=device, dtype=dtype)
     if not all_finite(converted):
         if all_finite(tensor):
-            raise ValueError(
-                f"{name} has values too large for {dtype}; rescale it or use torch.float64."
-            )
+            raise ValueError(f"{name} has values too large for {dtype}; rescale it or use float64.")
         raise ValueError(f"{name} contains NaN or infinity; drop or fill in those entries.")
-    return converted
+    return converted if shape is None else as_shape(converted, name, shape)
 
 
 def gathered(value: Data, name: str) -> Tensor:
@@ -93,16 +90,16 @@ def all_finite(tensor: Tensor) -> bool:
     return all(math.isfinite(end.item()) for end in tensor.aminmax())
 
 
-def as_batch(
-    value: Data,
-    name: str,
-    *,
-    dtype: torch.dtype | None = None,
-    device: torch.device | None = None,
-    keep_graph: bool = False,
-) -> Tensor:
+def require_finite(values: Tensor, message: str, error: type[Exception] = OverflowError) -> Tensor:
+    """Return a result, unless it holds NaN or infinity."""
+    if not all_finite(values):
+        raise error(message)
+    return values
+
+
+def as_batch(value: Data, name: str, **options: Any) -> Tensor:
     """Like `as_tensor`, for data whose first axis counts at least one sample."""
-    tensor = as_tensor(value, name, dtype=dtype, device=device, keep_graph=keep_graph)
+    tensor = as_tensor(value, name, **options)
     if tensor.ndim == 0 or tensor.numel() == 0:
         raise ValueError(
             f"{name} has shape {tuple(tensor.shape)}; it needs one row per sample, and one or more."
@@ -110,17 +107,15 @@ def as_batch(
     return tensor
 
 
-def as_pair(
-    x1: Data, x2: Data | None, *, dtype: torch.dtype | None = None, keep_graph: bool = False
-) -> tuple[Tensor, Tensor]:
-    """Return the two arguments of a kernel as batches of like samples.
+def as_pair(x1: Data, x2: Data | None) -> tuple[Tensor, Tensor]:
+    """Return the two arguments of a kernel as float64 batches of like samples, with their graphs.
 
     If `x2` is None or is `x1`, the same tensor is returned twice, so `is` tells a symmetric kernel.
     """
-    first = as_batch(x1, "x1", dtype=dtype, keep_graph=keep_graph)
+    first = as_batch(x1, "x1", dtype=torch.float64, keep_graph=True)
     if x2 is None or x2 is x1:
         return first, first
-    second = as_batch(x2, "x2", dtype=dtype, device=first.device, keep_graph=keep_graph)
+    second = as_batch(x2, "x2", dtype=torch.float64, device=first.device, keep_graph=True)
     if first.shape[1:] != second.shape[1:]:
         raise ValueError(
             f"x1 has shape {tuple(first.shape)} and x2 has shape {tuple(second.shape)}; "
@@ -140,26 +135,14 @@ def as_shape(tensor: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
     return tensor.reshape(shape)
 
 
-def require_rows(x: Tensor, name: str) -> None:
-    """Refuse anything but a table of shape (samples, features)."""
-    if x.ndim != 2:
+def as_rows(value: Data, name: str, *, features: int | None = None, **options: Any) -> Tensor:
+    """Like `as_batch`, for a table of shape (samples, features), in float64 unless told otherwise."""
+    rows = as_batch(value, name, **{"dtype": torch.float64} | options)
+    if rows.ndim != 2:
         raise ValueError(
-            f"{name} has shape {tuple(x.shape)}, not (samples, features); "
+            f"{name} has shape {tuple(rows.shape)}, not (samples, features); "
             f"pass {name}.reshape(len({name}), -1), or {name}[None] for a single sample."
         )
-
-
-def as_rows(
-    value: Data,
-    name: str,
-    *,
-    dtype: torch.dtype = torch.float64,
-    features: int | None = None,
-    keep_graph: bool = False,
-) -> Tensor:
-    """Like `as_batch`, for a table of shape (samples, features), in float64 unless told otherwise."""
-    rows = as_batch(value, name, dtype=dtype, keep_graph=keep_graph)
-    require_rows(rows, name)
     if features is not None and rows.shape[1] != features:
         raise ValueError(f"{name} has {rows.shape[1]} features, where {features} are needed.")
     return rows
@@ -198,22 +181,17 @@ def as_number(value: Setting) -> float:
 
 
 def require_memory(
-    shape: tuple[int, ...], dtype: torch.dtype, device: torch.device, what: str
+    shape: tuple[int, ...], device: torch.device, what: str, dtype: torch.dtype = torch.float64
 ) -> None:
     """Refuse at once an array that cannot fit, before the operating system kills the process for it."""
     size = math.prod(shape) * dtype.itemsize
     if size < 2**26 or device.type != "cpu":  # Accelerators refuse at allocation, by themselves.
         return
-    free = psutil.virtual_memory().available
+    free, remedy = psutil.virtual_memory().available, "use fewer or smaller samples"
     needs = f"{what}, of shape {shape} in {dtype}, needs {size / 1e9:,.1f} GB"
     if size > free:
-        raise MemoryError(
-            f"{needs}, and {free / 1e9:.1f} GB is free; use fewer or smaller samples."
-        )
+        raise MemoryError(f"{needs}, and {free / 1e9:.1f} GB is free; {remedy}.")
     try:
-        # No page is touched, so this only asks whether `ulimit` allows it.
-        np.empty(size, np.uint8)
+        np.empty(size, np.uint8)  # No page is touched, so this only asks what `ulimit` allows.
     except MemoryError:
-        raise MemoryError(
-            f"{needs}, more than this process may have; use fewer or smaller samples."
-        ) from None
+        raise MemoryError(f"{needs}, more than this process may have; {remedy}.") from None

@@ -28,7 +28,7 @@ class Modes:
 
     def __init__(self, kernel: Tensor, ridge: Setting) -> None:
         matrix = as_matrix(kernel)
-        require_memory((4, *matrix.shape), torch.float64, matrix.device, "The eigendecomposition")
+        require_memory((4, *matrix.shape), matrix.device, "The eigendecomposition")
         eps, slack = precision(matrix)
         values, vectors = torch.linalg.eigh(matrix.detach().double())
         smallest, largest = values[0].item(), values[-1].item()
@@ -44,9 +44,8 @@ class Modes:
         self.rates = torch.where(self.resolved, self.values + ridge, 1)
         self.change: Tensor | None = None
         if matrix.requires_grad:
-            change = (
-                self.vectors.mT @ (first_order(matrix) - matrix.detach()).double() @ self.vectors
-            )
+            dk = first_order(torch.clone, lambda grad: [grad.clone()], matrix) - matrix.detach()
+            change = self.vectors.mT @ dk.double() @ self.vectors
             self.change = (change + change.mT) / 2
         if eps > math.ulp(1) and not self.resolved.all():
             warnings.warn(
@@ -96,7 +95,7 @@ def product(*factors: Tensor, shape: torch.Size) -> Tensor:
     """Multiply matrices, the last of which may have leading axes of times. The result is (*times, *shape)."""
     *matrices, last = factors
     times, (modes, outputs) = last.shape[:-2], last.shape[-2:]
-    require_memory((*times, *shape), torch.float64, last.device, "The prediction")
+    require_memory((*times, *shape), last.device, "The prediction")
     # multi_dot picks the cheaper order, which depends on whether times or test points are more numerous.
     result = torch.linalg.multi_dot([*matrices, last.movedim(-2, 0).reshape(modes, -1)])
     by_time = result.reshape(len(result), times.numel(), outputs).transpose(0, 1)

@@ -1,10 +1,5 @@
 """Build a kernel matrix from tiles."""
 
-import torch
-from torch import Tensor
-
-from ntkbook._engine.inputs import require_memory
-
 
 def chunks(n: int, size: int, *, start: int = 0) -> list[slice]:
     """Return consecutive slices of at most `size` that cover range(start, n)."""
@@ -23,9 +18,3 @@ def tiles(
         for rows in chunks(n1, height)
         for columns in chunks(n2, width or height, start=rows.start if symmetric else 0)
     ]
-
-
-def empty_kernel(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Allocate a result, or refuse it at once if it cannot fit."""
-    require_memory(shape, dtype, device, "The kernel")
-    return torch.empty(shape, dtype=dtype, device=device)

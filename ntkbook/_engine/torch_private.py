@@ -54,15 +54,11 @@ def operator_names() -> set[str]:
     return {name.split("::")[1].split(".")[0].replace("_", "").lower() for name in full_names}
 
 
-def has_forward_hooks(module: nn.Module) -> bool:
-    """Return whether a hook, of its own or for all modules, may change what a module computes."""
+def has_hooks(module: nn.Module) -> bool:
+    """Return whether a hook, of its own or for all modules, may change a module's outputs or gradients."""
     shared = nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks
-    return bool(module._forward_hooks or module._forward_pre_hooks or shared)
-
-
-def has_backward_hooks(module: nn.Module) -> bool:
-    """Return whether a hook of any kind may change the gradients that pass through a module."""
-    return bool(any(module._get_backward_hooks()) or module._get_backward_pre_hooks())
+    forward = module._forward_hooks or module._forward_pre_hooks or shared
+    return bool(forward or any(module._get_backward_hooks()) or module._get_backward_pre_hooks())
 
 
 def has_node_hooks(module: nn.Module) -> bool:
@@ -82,6 +78,11 @@ def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
 def write_count(tensor: Tensor) -> int:
     """Return a number that grows whenever the tensor is changed in place."""
     return tensor._version
+
+
+def all_true(mask: Tensor) -> bool:
+    """Return `mask.all()`, even under `torch.vmap`, where that cannot be read."""
+    return bool(torch._is_all_true(mask))
 
 
 def inside_torch_func() -> bool:

@@ -1,6 +1,7 @@
 """Multiply two Jacobians, J₁ J₂ᵀ, from blocks of per-sample gradients."""
 
-from collections import defaultdict
+import itertools
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -16,7 +17,7 @@ from ntkbook._engine.inputs import require_memory, require_positive
 from ntkbook._engine.model.checks import require_finite
 from ntkbook._engine.model.prepared import PreparedModel
 from ntkbook._engine.progress import progress
-from ntkbook._engine.tiling import chunks, empty_kernel, tiles
+from ntkbook._engine.tiling import chunks, tiles
 from ntkbook._engine.torch_private import onednn_product
 
 _TILE = 512  # Rows of gradients on each side of a tile of the result.
@@ -56,7 +57,7 @@ class Jacobian:
         # A sum over outputs can take them a few at a time, at no cost but the forward passes.
         fixed, each = gradients.nbytes(0), gradients.nbytes(1) - gradients.nbytes(0)
         group = max(k, (gradients.room // gradients.samples - fixed) // max(1, each))
-        require_memory((gradients.nbytes(k),), torch.uint8, theta.device, "One sample's gradient")
+        require_memory((gradients.nbytes(k),), theta.device, "One sample's gradient", torch.uint8)
         for outputs in progress(chunks(self.outputs, group), "Tangent kernel"):
             for rows, left in gradients.blocks(self.side, outputs):
                 if symmetric:
@@ -75,13 +76,13 @@ class Jacobian:
         n1, n2 = len(f.inputs[self.side]), len(f.inputs[side])
         shape = (*[len(f.modules)] * self.by_module, n1, n2, *[k, k] * self.by_output)
         dtype = max((w.dtype.to_real() for w in f.weights), key=lambda dtype: dtype.itemsize)
-        theta = empty_kernel(shape, dtype, f.weights[0].device)
+        require_memory(shape, device := f.weights[0].device, "The kernel", dtype)
         if torch.is_grad_enabled():  # Each factored weight keeps two Gram matrices.
             rows = sum(rows**2 for _, _, rows in self.gradients.sizes.values())
             kept = rows * (1 + k**2 if self.by_output else 2) // (1 + (self.side == side))
-            size = (n1, n2, theta.numel() // (n1 * n2) + kept)
-            require_memory(size, dtype, theta.device, "The kernel with its graph")
-        return theta.zero_()
+            size = (n1, n2, math.prod(shape) // (n1 * n2) + kept)
+            require_memory(size, device, "The kernel with its graph", dtype)
+        return torch.zeros(shape, dtype=dtype, device=device)
 
 
 def jacobians(f: PreparedModel, workspace: float, **layout: bool) -> tuple[Jacobian, Jacobian]:
@@ -121,17 +122,12 @@ def _pairs(left: Gradients, right: Gradients) -> Iterator[tuple[int, Part, Part]
         columns = slice(-1) if number == numbers[0] else slice(-1, None)
         return part if len(numbers) == 1 else replace(part, inputs=part.inputs[..., columns])
 
-    by_weight = defaultdict(list)
-    for (numbers, _), b in right.items():
-        for number in numbers:
-            by_weight[number].append((numbers, b))
-    for (numbers, _), a in left.items():
-        for number in numbers:
-            for others, b in by_weight[number]:
-                if others != numbers:
-                    yield number, only(number, numbers, a), only(number, others, b)
-                elif number == numbers[0]:
-                    yield number, a, b
+    for ((numbers, _), a), ((others, _), b) in itertools.product(left.items(), right.items()):
+        if numbers == others:
+            yield numbers[0], a, b
+        else:
+            for number in {*numbers} & {*others}:
+                yield number, only(number, numbers, a), only(number, others, b)
 
 
 def _cut(a: Any, b: Any, rows: slice, columns: slice) -> tuple[Any, Any]:

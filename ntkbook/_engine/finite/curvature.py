@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -21,47 +22,34 @@ def derivative_norms(
     outputs: Tensor, weights: list[Tensor], starts: int, max_rounds: int
 ) -> tuple[float, float, Tensor]:
     """Return ‖J‖², ‖D²f‖ and the direction that attains it, for outputs whose graph leads to `weights`."""
-    derivatives = _Derivatives(outputs, weights)
     generator = torch.Generator().manual_seed(0)
+    # Jᵀc is linear in c, so differentiating it by c multiplies by J.
+    mixture = torch.zeros_like(outputs, dtype=torch.float64, requires_grad=True)
+    gradient = vjp(outputs, weights, mixture, graph=True)
 
-    def direction(size: int) -> Tensor:
-        draw = torch.randn(size, generator=generator, dtype=torch.float64, device="cpu")
+    def direction(like: Tensor) -> Tensor:
+        draw = torch.randn(len(like), generator=generator, dtype=torch.float64, device="cpu")
         return (draw / draw.norm()).to(outputs.device)
 
-    n, p = len(outputs), sum(w.numel() for w in weights)
-    jacobian_squared, mode = _climb(lambda _: derivatives.kernel, direction(n), max_rounds)
-    mixtures = [mode, *(direction(n) for _ in range(starts - 1))]
-    peaks = (derivatives.curvature(c, direction(p), max_rounds) for c in mixtures)
-    return jacobian_squared, *max(peaks, key=lambda peak: peak[0])
-
-
-class _Derivatives:
-    """Products with the first two derivatives of a vector of outputs, all from one forward pass."""
-
-    def __init__(self, outputs: Tensor, weights: list[Tensor]) -> None:
-        self.outputs, self.weights = outputs, weights
-        # Jᵀc is linear in c, so differentiating it by c multiplies by J.
-        self.mixture = torch.zeros_like(outputs, dtype=torch.float64, requires_grad=True)
-        self.gradient = vjp(outputs, weights, self.mixture, graph=True)
-
-    def kernel(self, c: Tensor) -> Tensor:
+    def kernel(c: Tensor) -> Tensor:
         """Return J Jᵀ c."""
-        return vjp(self.gradient, [self.mixture], vjp(self.outputs, self.weights, c))
+        return vjp(gradient, [mixture], vjp(outputs, weights, c))
 
-    def hessian(self, c: Tensor) -> _Operator:
+    def hessian(c: Tensor) -> _Operator:
         """Return the map v ↦ Σ cᵢ Hᵢ v."""
-        gradient = vjp(self.outputs, self.weights, c, graph=True)
-        return lambda v: vjp(gradient, self.weights, v)
+        return partial(vjp, vjp(outputs, weights, c, graph=True), weights)
 
-    def steepest_hessian(self, v: Tensor) -> _Operator:
+    def steepest_hessian(v: Tensor) -> _Operator:
         """Return `hessian(c)` for the unit vector c along (vᵀ Hᵢ v)ᵢ, which maximises Σ cᵢ vᵀ Hᵢ v."""
-        bend = vjp(vjp(self.gradient, self.weights, v, graph=True), [self.mixture], v)
-        return self.hessian(bend / bend.norm() if bend.any() else bend)
+        bend = vjp(vjp(gradient, weights, v, graph=True), [mixture], v)
+        return hessian(bend / bend.norm() if bend.any() else bend)
 
-    def curvature(self, c: Tensor, v: Tensor, max_rounds: int) -> tuple[float, Tensor]:
-        """Return a peak of Σ cᵢ vᵀ Hᵢ v over unit c and v, and that v, by improving each in turn."""
-        _, v = _lanczos(self.hessian(c), v, _LAST_SIZE)
-        return _climb(self.steepest_hessian, v, max_rounds)
+    jacobian_squared, mode = _climb(lambda _: kernel, direction(mixture), max_rounds)
+    # Each climb finds a peak of Σ cᵢ vᵀ Hᵢ v over unit c and v, by improving the two in turn.
+    mixtures = [mode, *(direction(mixture) for _ in range(starts - 1))]
+    firsts = (_lanczos(hessian(c), direction(gradient), _LAST_SIZE)[1] for c in mixtures)
+    peaks = (_climb(steepest_hessian, v, max_rounds) for v in firsts)
+    return jacobian_squared, *max(peaks, key=lambda peak: peak[0])
 
 
 def _climb(
@@ -75,8 +63,7 @@ def _climb(
         if height - before <= _TOLERANCE * height:
             return height, v
     warnings.warn(
-        f"A norm in κ was still growing after {max_rounds} rounds; raise max_rounds.",
-        stacklevel=2,
+        f"A norm in κ was still growing after {max_rounds} rounds; raise max_rounds.", stacklevel=2
     )
     return height, v
 

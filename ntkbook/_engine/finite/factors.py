@@ -125,12 +125,3 @@ def place(block: Gradients, n: int, samples: slice, found: Gradients) -> None:
             held.inputs[samples, : part.rows] = part.inputs
             held.grad_outputs[samples, : part.rows] = part.grad_outputs
         block[key] = held
-
-
-def merged(block: Gradients) -> Gradients:
-    """Expand the factors of each weight that other samples have made whole, where they save nothing."""
-    for key, part in list(block.items()):
-        if isinstance(part, Outer) and isinstance(whole := block.get((key[0], "whole")), Tensor):
-            whole += part.expand(whole.shape[2])
-            del block[key]
-    return block

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ntkbook._engine.finite.backward import InseparableError, gradients_of
-from ntkbook._engine.finite.factors import Gradients, Key, Outer, merged, place
+from ntkbook._engine.finite.factors import Gradients, Key, Outer, place
 from ntkbook._engine.model.graph import graph_of
 from ntkbook._engine.model.prepared import PreparedModel
 from ntkbook._engine.model.state import ModelError
@@ -77,12 +77,10 @@ class PerSampleGradients:
                 if n == samples.stop:
                     return n, found
             elif samples.stop > n or self._capacity(k) < n:
-                return samples.start, merged(
-                    {i: part[: samples.start] for i, part in block.items()}
-                )
+                return samples.start, {key: part[: samples.start] for key, part in block.items()}
             place(block, n, samples, found)
             del found
-        return n, merged(block)
+        return n, block
 
     def _passes(
         self, side: int, start: int, n: int, outputs: slice

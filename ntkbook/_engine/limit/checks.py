@@ -1,5 +1,6 @@
 """Refuse a model that the rules would not describe, and apply the layers that come before all weights."""
 
+import functools
 from collections.abc import Iterator
 from types import FunctionType
 
@@ -43,7 +44,7 @@ def _check_layer(layer: nn.Module) -> None:
         raise NoLimitError(
             f"{name} has no weights to read its scales from yet; call the model once."
         )
-    if torch_private.has_forward_hooks(layer) or torch_private.has_backward_hooks(layer):
+    if torch_private.has_hooks(layer):
         raise NoLimitError(
             f"{name} has a hook, which may change its outputs or gradients; remove it."
         )
@@ -86,12 +87,14 @@ def _check_layer(layer: nn.Module) -> None:
 
 def _overrides_helper(layer: nn.Module) -> bool:
     """Return whether the layer has replaced a method through which its inherited `forward` works."""
-    kind = next(kind for kind in type(layer).__mro__ if kind in RULES)
-    return any(
-        name in vars(layer) or getattr(type(layer), name) is not method
-        for name in ("__call__", *layer.forward.__code__.co_names)
-        if isinstance(method := getattr(kind, name, None), FunctionType)
-    )
+    methods = _helpers(next(kind for kind in type(layer).__mro__ if kind in RULES))
+    return any(name in vars(layer) or getattr(type(layer), name) is not f for name, f in methods)
+
+
+@functools.cache
+def _helpers(kind: type[nn.Module]) -> list[tuple[str, FunctionType]]:
+    names = "__call__", *kind.forward.__code__.co_names
+    return [(n, f) for n in names if isinstance(f := getattr(kind, n, None), FunctionType)]
 
 
 def split(

@@ -11,31 +11,25 @@ import torch
 from torch import Tensor, nn
 
 from ntkbook._engine.limit import hermite
-from ntkbook._engine.limit.pair import Expectations, Formulas, NoLimitError, Pair
+from ntkbook._engine.limit.pair import Expectations, Formulas, Gradients, NoLimitError, Pair
 from ntkbook._engine.limit.tile import TileState, multiply_add, rule, spare
 
 
-def arc_cosine_vjp(
-    pair: Pair, value_grad: Tensor, slope_grad: Tensor
-) -> tuple[Tensor, Tensor | None, Tensor | None]:
-    """The value by q is s′ sin θ / 4π s. The slope by k is 1 / (2π s s′ sin θ), and by q it is −cot θ / 4π q."""
-    (s1, s2), ((inverse1, *_), (inverse2, *_)) = pair.stds(), pair.inverse_stds()
-    minus_cos = pair.minus_cos()
-    sin_squared = pair.sin_squared(minus_cos)
+def arc_cosine_vjp(pair: Pair, value_grad: Tensor, slope_grad: Tensor) -> Gradients:
+    """The slope by k is c = 1 / (2π s s′ sin θ). By ln q, it is −c k / 2, and the value is s s′ sin θ / 4π."""
+    (s1, inverse1, *_), (s2, inverse2, *_) = pair.roots
+    cos = torch.mul(pair.k, inverse1).mul_(inverse2)
+    sin_squared = torch.addcmul(cos.new_ones(()), cos, cos, value=-1, out=cos)
     # At θ = 0 and θ = π the slope has a corner, and its derivative counts as zero, as that of |x| does.
-    cosecant = torch.threshold(sin_squared, 0, math.inf).rsqrt_()
-    # From here on, each of these is multiplied by the gradient that it passes on.
-    sin = sin_squared.mul_(cosecant).mul_(value_grad)
-    minus_cot = minus_cos.mul_(cosecant.mul_(slope_grad))
-
-    def q_grad(q: Tensor, inverse: Tensor, other_std: Tensor) -> Tensor | None:
-        if not q.requires_grad:
-            return None
-        total = (sin * other_std).sum_to_size(q.shape) + inverse * minus_cot.sum_to_size(q.shape)
-        return total * inverse / (4 * math.pi)
-
-    k_grad = cosecant.mul_(inverse1 / math.tau).mul_(inverse2)
-    return k_grad, q_grad(pair.q1, inverse1, s2), q_grad(pair.q2, inverse2, s1)
+    cosecant = torch.threshold(sin_squared, 2 * pair.rounding, math.inf).rsqrt_()
+    area = sin_squared.mul_(cosecant).mul_(s1 / math.tau).mul_(s2)
+    k_grad = cosecant.mul_(inverse1 / math.tau).mul_(inverse2).mul_(slope_grad)
+    by_log = area.mul_(value_grad).addcmul_(k_grad, pair.k, value=-1)
+    q1_grad, q2_grad = (
+        by_log.sum_to_size(q.shape) * inverse * inverse / 2 if q.requires_grad else None
+        for q, inverse in ((pair.q1, inverse1), (pair.q2, inverse2))
+    )
+    return k_grad, q1_grad, q2_grad
 
 
 def leaky(relu: Formulas, a: float) -> Formulas:
@@ -49,9 +43,7 @@ def leaky(relu: Formulas, a: float) -> Formulas:
         linear, p1, p2 = a * pair.k, pair.q1.detach().sign() / 2, pair.q2.detach().sign() / 2
         value, slope = relu(pair)
         if slope is not None:
-            slope = multiply_add((1 - a) ** 2, slope, a**2 + a * (1 - a) * p1).add_(
-                a * (1 - a) * p2
-            )
+            slope = multiply_add((1 - a) ** 2, slope, a**2 + a * (1 - a) * p1) + a * (1 - a) * p2
         return multiply_add((1 - a) ** 2, value, linear), slope
 
     return expectations

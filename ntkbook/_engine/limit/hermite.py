@@ -33,14 +33,12 @@ def is_pointwise(layer: nn.Module) -> bool:
     points = torch.linspace(-4, 5, 48, dtype=torch.float64)
     try:
         with torch.random.fork_rng(devices=[]):
-            alone = torch.cat(
-                [function(half.clone()[:, None]) for half in points.split(24)]
-            ).flatten()
+            alone = torch.cat([function(half.clone()) for half in points[:, None].split(24)])
             images = function(points.flip(0).view(2, 2, 3, 4))
     except (RuntimeError, ValueError, IndexError, TypeError):
         return False  # It needs inputs of some shape, so it is not pointwise.
-    fits = images.shape == (2, 2, 3, 4) and alone.shape == points.shape
-    return fits and torch.allclose(images.flatten().flip(0), alone, rtol=1e-9, atol=1e-12)
+    fits = images.shape == (2, 2, 3, 4) and alone.numel() == len(points)
+    return fits and torch.allclose(images.flatten().flip(0), alone.flatten(), rtol=1e-9, atol=1e-12)
 
 
 def formulas(layer: nn.Module, *, stretched: bool = False) -> Formulas:
@@ -73,15 +71,11 @@ def _means(
 
     def horner(left: Tensor, right: Tensor) -> Tensor:
         total = torch.zeros_like(square)
-        for a, b in reversed(
-            list(zip(left[:terms].unbind(), right[:terms].unbind(), strict=False))
-        ):
-            total.mul_(square).addcmul_(a, b)
+        for power in reversed(range(min(len(left), len(right)))[:terms]):
+            total.mul_(square).addcmul_(left[power], right[power])
         return total
 
-    return lambda i, j: horner(z1[2 * i], z2[2 * j]).addcmul_(
-        cos, horner(z1[2 * i + 1], z2[2 * j + 1])
-    )
+    return lambda i, j: horner(z1[2 * i], z2[2 * j]) + cos * horner(z1[2 * i + 1], z2[2 * j + 1])
 
 
 def coefficients(
@@ -91,10 +85,8 @@ def coefficients(
 
     def derive(q: Tensor) -> list[Tensor]:
         function, std = in_float64(layer, q.device), q.sqrt().flatten()
-        evaluate = functools.partial(derivatives, function, orders, stretched)
-        for length, tolerance in TOLERANCES.items():
-            tolerance = tolerance if orders == 2 else max(tolerance, GRADIENT_TOLERANCE)
-            series = functools.partial(_series, evaluate, orders, length, tolerance)
+        for length in TOLERANCES:
+            series = functools.partial(_series, function, orders, stretched, length)
             # The widest input is the hardest, so it alone settles whether this length is worth trying.
             if series(std.max()[None], PROBES) and (parts := series(std, PROBES // 32)):
                 return [part.view(len(part), *q.shape) for part in parts]
@@ -111,7 +103,7 @@ def in_float64(layer: nn.Module, device: torch.device) -> nn.Module:
     return copy.deepcopy(layer).to(device, torch.float64)
 
 
-def derivatives(function: nn.Module, orders: int, stretched: bool, points: Tensor) -> Tensor | None:
+def derivatives(function: nn.Module, points: Tensor, orders: int, stretched: bool) -> Tensor | None:
     """Return the function and its derivatives, stacked, or None if autograd cannot follow it."""
     with torch.inference_mode(False), torch.enable_grad():
         z = points.clone().requires_grad_()
@@ -133,22 +125,18 @@ def derivatives(function: nn.Module, orders: int, stretched: bool, points: Tenso
 
 
 def _series(
-    evaluate: Callable[[Tensor], Tensor | None],
-    orders: int,
-    length: int,
-    tolerance: float,
-    std: Tensor,
-    probes: int,
+    function: nn.Module, orders: int, stretched: bool, length: int, std: Tensor, probes: int
 ) -> list[Tensor] | None:
     """Return each derivative's even and odd coefficients, (terms, samples), or None if `length` is too short."""
     grid, step = _grid(length, std.device), PROBES // probes
+    tolerance = max(TOLERANCES[length], GRADIENT_TOLERANCE if orders > 2 else 0)
     points = torch.cat([grid.nodes, grid.probes[step // 2 :: step]])
-    require_memory((2 * orders, length, len(std)), std.dtype, std.device, "The activation's series")
+    require_memory((2 * orders, length, len(std)), std.device, "The activation's series")
     terms = std.new_empty(orders, length, len(std))
     # The largest share of a sample's energy that each term holds.
     shares = std.new_zeros(orders, length)
     for part in chunks(len(std), 2**17 // len(points)):
-        values = evaluate(points[:, None] * std[part])
+        values = derivatives(function, points[:, None] * std[part], orders, stretched)
         if values is None:
             return None
         weighted = values[:, :-probes].mul_(grid.root_weights[:, None])

@@ -1,18 +1,13 @@
 """One call for a limit kernel: check the model, read its scales, and sweep over the tiles."""
 
-from dataclasses import replace
-from functools import partial
-
 import torch
 from torch import Tensor, nn
 
-from ntkbook._engine.first_order import with_gradient
 from ntkbook._engine.inputs import Data, as_pair
 from ntkbook._engine.limit import elu, uniform  # noqa: F401  (Importing elu registers its rule.)
-from ntkbook._engine.limit.backward import gradients
 from ntkbook._engine.limit.checks import check, split
 from ntkbook._engine.limit.network import Network
-from ntkbook._engine.limit.scales import Scales, Weighted, read_scales
+from ntkbook._engine.limit.scales import Weighted, read_scales
 from ntkbook._engine.limit.sweep import Sweep
 from ntkbook._engine.limit.tile import TileState
 
@@ -30,18 +25,8 @@ def limit_kernel(
     if dtype not in (torch.float32, torch.float64):
         raise TypeError(f"dtype must be torch.float64 or torch.float32, not {dtype}.")
     check(model, wants_ntk)
-    first, second = as_pair(x1, x2, dtype=torch.float64, keep_graph=True)
+    first, second = as_pair(x1, x2)
     batches, layers = split(model, [first] if first is second else [first, second], wants_ntk)
-    scales: dict[nn.Module, Scales] = {
-        m: read_scales(m) for m in model.modules() if isinstance(m, Weighted)
-    }
+    scales = {m: read_scales(m) for m in model.modules() if isinstance(m, Weighted)}
     network = Network(tile_type, layers, scales, batches[0].shape[1:], wants_ntk)
-
-    def run(layers: list[nn.Module], batches: list[Tensor], dtype: torch.dtype) -> Tensor:
-        inputs = [*batches, *network.tensor_scales()]
-        wanted = [torch.is_grad_enabled() and value.requires_grad for value in inputs]
-        sweep = Sweep(replace(network, layers=layers), len(batches), dtype, wanted)
-        return with_gradient(sweep.kernel, partial(gradients, sweep), *inputs)
-
-    layers = uniform.honour_law(model, network, batches, partial(run, dtype=torch.float64))
-    return run(layers, batches, dtype)
+    return Sweep(uniform.honour_law(model, network, batches), batches, dtype).kernel()

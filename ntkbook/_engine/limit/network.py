@@ -1,13 +1,14 @@
 """A model as the limit sees it: the layers from the first weights on, and how one tile goes through them."""
 
+import copy
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ntkbook._engine.inputs import Setting
 from ntkbook._engine.limit import linear
 from ntkbook._engine.limit.scales import Scales
 from ntkbook._engine.limit.tile import RULES, TileState, find_rule
@@ -20,7 +21,7 @@ class Network:
 
     tile_type: type[TileState]
     layers: list[nn.Module]
-    scales: dict[nn.Module, Scales]
+    scales: Mapping[Any, Scales]
     shape: torch.Size
     wants_ntk: bool
 
@@ -46,18 +47,17 @@ class Network:
         every = (v for scales in self.scales.values() for v in (scales.weight, scales.bias))
         return [variance for variance in every if isinstance(variance, Tensor)]
 
-    def with_scales(self, values: Sequence[Setting]) -> "Network":
-        """Return the network with these values in the places of `tensor_scales`."""
-        remaining = iter(values)
-
-        def new(old: Setting) -> Setting:
-            return next(remaining) if isinstance(old, Tensor) else old
-
+    def snapshot(self, values: Sequence[Tensor]) -> "Network":
+        """Return a copy that later changes to the model cannot reach, with these values as its `tensor_scales`."""
+        new = dict(zip(map(id, self.tensor_scales()), values, strict=True))
         scales = {
-            layer: scales._replace(weight=new(scales.weight), bias=new(scales.bias))
-            for layer, scales in self.scales.items()
+            layer: s._replace(
+                weight=new.get(id(s.weight), s.weight), bias=new.get(id(s.bias), s.bias)
+            )
+            for layer, s in self.scales.items()
         }
-        return replace(self, scales=scales)
+        shared = {id(layer): layer for layer in scales}  # Their weights are not read again.
+        return replace(self, scales=scales, layers=copy.deepcopy(self.layers, shared))
 
     def run(self, left: Tensor | None, right: Tensor, lookup: Lookup) -> Tensor:
         """Return the kernel between two batches or, if `left` is None, between each sample and itself."""

@@ -2,18 +2,21 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, TypeAlias
+from functools import cached_property, partial
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
+
+from ntkbook._engine.first_order import custom_vjp
 
 PerSample: TypeAlias = Callable[[Tensor], list[Tensor]]
 """Maps all samples' variances to quantities that depend on them alone, and end in the same axes."""
 Expectations: TypeAlias = tuple[Tensor, Tensor | None]
 """The value E[ψ(z) ψ(z′)], and the slope E[ψ̇(z) ψ̇(z′)], which may be None if nothing needs it."""
 Formulas: TypeAlias = Callable[["Pair"], Expectations]
-Vjp: TypeAlias = Callable[["Pair", Tensor, Tensor], tuple[Tensor, Tensor | None, Tensor | None]]
-"""Maps the gradients of the value and the slope to those of k (through the slope alone), q1 and q2."""
+Gradients: TypeAlias = tuple[Tensor, Tensor | None, Tensor | None]
+"""What the gradients of the value and the slope give to k (through the slope alone), to q1 and to q2."""
 
 
 class NoLimitError(ValueError):
@@ -48,20 +51,14 @@ class Pair:
     depth: int
     scratch: Tensor | None = None
 
-    def stds(self) -> tuple[Tensor, Tensor]:
-        """Return the standard deviations s and s′."""
-        (s1,), (s2,) = self.per_sample("std", lambda q: [q.sqrt()])
-        return s1, s2
-
-    def inverse_stds(self) -> tuple[list[Tensor], list[Tensor]]:
-        """Return 1 / s and 1 / s′. If some sample has no variance it gets zero, and a mask of those follows."""
-        return self.per_sample(
-            "1 / std", lambda q: [q.rsqrt().nan_to_num_(posinf=0), *([] if q.all() else [q == 0])]
-        )
+    @cached_property
+    def roots(self) -> tuple[list[Tensor], list[Tensor]]:
+        """For z and for z′: s, then 1 / s or zero, and then a mask of the samples with no variance, if any."""
+        return self.per_sample("roots", _roots)
 
     def minus_cos(self) -> Tensor:
         """Return −cos θ = −k / (s s′), in the place of `scratch`."""
-        (inverse1, *silent1), (inverse2, *silent2) = self.inverse_stds()
+        (_, inverse1, *silent1), (_, inverse2, *silent2) = self.roots
         minus_cos = torch.mul(self.k, -inverse1, out=self.scratch).mul_(inverse2)
         # A neuron with no variance sits on ReLU's corner, where PyTorch counts it as off. That is θ = π.
         for silent in (*silent1, *silent2):
@@ -82,34 +79,28 @@ class Pair:
         return f"{where} has grown to {std:.3g}. Lower w_std, or add nn.LayerNorm"
 
 
-def with_vjp(formulas: Formulas, vjp: Vjp) -> Formulas:
+def _roots(q: Tensor) -> list[Tensor]:
+    return [q.sqrt(), q.rsqrt()] if q.all() else [q.sqrt(), q.rsqrt().where(q > 0, 0), q == 0]
+
+
+def with_vjp(formulas: Formulas, vjp: Callable[[Pair, Tensor, Tensor], Gradients]) -> Formulas:
     """Give formulas a gradient that was worked out on paper. Autograd sees neither, so both may work in place."""
 
     def expectations(pair: Pair) -> Expectations:
         if not torch.is_grad_enabled():
             return formulas(pair)
-        return _Expect.apply(
-            formulas, vjp, replace(pair, wants_slope=True), pair.k, pair.q1, pair.q2
-        )
 
-    return expectations
+        def backward(value_grad: Tensor, slope_grad: Tensor) -> tuple[Tensor | None, ...]:
+            k_grad, *q_grads = vjp(pair, value_grad, slope_grad)
+            # By Price's theorem, the derivative of the value by k is the slope.
+            return k_grad.addcmul_(saved_slope, value_grad), *q_grads
 
-
-class _Expect(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, formulas: Formulas, vjp: Vjp, pair: Pair, *moments: Tensor
-    ) -> Expectations:
-        value, slope = formulas(pair)
-        ctx.vjp, ctx.pair = vjp, pair
-        ctx.save_for_backward(slope)
+        forward = partial(formulas, replace(pair, wants_slope=True))
+        value, slope = custom_vjp(forward, backward, pair.k, pair.q1, pair.q2)
+        saved_slope = slope.detach()  # With its graph it would keep itself alive.
         return value, slope
 
-    @staticmethod
-    def backward(ctx: Any, value_grad: Tensor, slope_grad: Tensor) -> tuple[Tensor | None, ...]:
-        k_grad, *q_grads = ctx.vjp(ctx.pair, value_grad, slope_grad)
-        # By Price's theorem, the derivative of the value by k is the slope.
-        return None, None, None, k_grad.addcmul_(*ctx.saved_tensors, value_grad), *q_grads
+    return expectations
 
 
 def root(square: Tensor) -> Tensor:

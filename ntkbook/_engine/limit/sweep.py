@@ -1,124 +1,161 @@
-"""Fill a limit kernel tile by tile. Each tile stays in the cache through all the layers."""
+"""Fill a limit kernel tile by tile, and take its gradient likewise. A tile stays in the cache through all layers.
 
-import copy
+A small kernel keeps the graphs of its tiles. A large one computes each tile again for the gradient, which then
+needs the memory of a few tiles for each layer, and never that of a kernel for each layer.
+"""
+
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
 
-from ntkbook._engine.inputs import all_finite, require_memory
+from ntkbook._engine.first_order import custom_vjp, first_order
+from ntkbook._engine.inputs import all_finite, require_finite, require_memory
 from ntkbook._engine.limit.network import Network
+from ntkbook._engine.limit.pair import NoLimitError
 from ntkbook._engine.limit.variances import Lookup, Table
 from ntkbook._engine.progress import progress
-from ntkbook._engine.tiling import chunks, empty_kernel, tiles
+from ntkbook._engine.tiling import tiles
 
 CPU_TILE_BYTES = 2**22
 ACCELERATOR_TILE_BYTES = 2**27
 GRAPH_BYTES = 2**26
 
+# glibc hands freed tiles back to the system, to be faulted in again, until it has seen a block of up to 32 MB.
+torch.empty(2**25 - 2**20, dtype=torch.uint8, device="cpu")
 
-@dataclass
+
 class Sweep:
     """The kernel of one batch of samples or between two, whose variances follow one another in one table."""
 
-    network: Network
-    batches: int
-    dtype: torch.dtype
-    wanted: list[bool]  # Which of the batches and of the tensor scales need a gradient.
-    table: Table = field(default_factory=Table)
-    graphs: dict[tuple[int, int], list[Tensor]] = field(default_factory=dict)
+    def __init__(self, network: Network, batches: list[Tensor], dtype: torch.dtype) -> None:
+        self.network, self.batches, self.dtype = network, batches, dtype
+        self.device, self.symmetric = batches[0].device, len(batches) == 1
+        self.table, self.graphs = Table(), dict[tuple[int, int], Tensor]()
 
-    def kernel(self, *inputs: Tensor) -> Tensor:
-        """Return the kernel, given the batches and then the network's `tensor_scales`."""
-        if any(self.wanted):
-            # The user may change a layer before the backward pass. Layers with weights are read already.
-            kept = {id(layer): layer for layer in self.network.scales}
-            self.network = replace(self.network, layers=copy.deepcopy(self.network.layers, kept))
-        batches, scales = inputs[: self.batches], inputs[self.batches :]
-        network = self.network.with_scales([v.item() for v in scales]) if scales else self.network
-        n1, n2, device = len(batches[0]), len(batches[-1]), batches[0].device
-        require_memory((8, network.entries), torch.float64, device, "The workspace for two images")
-        result = empty_kernel((n1, n2), self.dtype, device)
-        # glibc gives a freed block back to the system unless it has seen a larger one, of up to 32 MB.
-        torch.empty(2**25 - 2**20, dtype=torch.uint8)
+    def kernel(self) -> Tensor:
+        """Return the kernel, as a function of the batches and of those scales that are tensors."""
+        require_memory((8, self.network.entries), self.device, "The workspace for two images")
+        inputs = [*self.batches, *self.network.tensor_scales()]
+        self.wanted = [torch.is_grad_enabled() and value.requires_grad for value in inputs]
+        self.trains_scales = any(self.wanted[len(self.batches) :])
+        with torch.autocast(self.device.type, enabled=False):
+            return first_order(self._forward, self._vjp, *inputs)
 
-        with torch.autocast(device.type, enabled=False):
-            self._record_variances(network, batches)
-            x = [batch.to(self.table.dtype) for batch in batches]
-            # A graph holds about three kernels for each activation. If that is small, keep it for the gradient.
-            size = result.nbytes * network.entries * 3 * (1 + len(self.table.variances))
-            keep = any(self.wanted) and size <= GRAPH_BYTES
-            for rows, columns in progress(self.tiles(x, with_graph=keep), "Kernel"):
-                if keep:
-                    self.graphs[rows.start, columns.start] = self.graph(inputs, rows, columns)
-                    values = self.graphs[rows.start, columns.start][0].detach()
-                else:
-                    values = network.run(x[0][rows], x[-1][columns], self.lookup(x, rows, columns))
-                _store(result, values.to(self.dtype), rows, columns, symmetric=self.batches == 1)
+    def _forward(self, *inputs: Tensor) -> Tensor:
+        # The tiles' graphs start from leaves of their own, in whose `grad` the gradients add up.
+        self.leaves = list(map(Tensor.requires_grad_, map(Tensor.detach, inputs), self.wanted))
+        self.batches, scales = self.leaves[: len(self.batches)], self.leaves[len(self.batches) :]
+        if scales or any(self.wanted):
+            self.network = self.network.snapshot(scales)
+        shape = len(self.batches[0]), len(self.batches[-1])
+        require_memory(shape, self.device, "The kernel", self.dtype)
+        result = torch.empty(shape, dtype=self.dtype, device=self.device)
+        self._record_variances()
+        # A graph holds about three kernels for each activation.
+        graph_bytes = result.nbytes * self.network.entries * 3 * (1 + len(self.table.variances))
+        keep = any(self.wanted) and graph_bytes <= GRAPH_BYTES
+        for rows, columns in progress(self._tiles(with_graph=keep), "Kernel"):
+            with torch.set_grad_enabled(keep):
+                values = self._tile(rows, columns)
+            if keep:
+                self.graphs[rows.start, columns.start] = values
+            _store(result, values.to(self.dtype), rows, columns, symmetric=self.symmetric)
         return result
 
-    def tiles(self, x: Sequence[Tensor], *, with_graph: bool) -> list[tuple[slice, slice]]:
+    @torch.enable_grad()
+    def _vjp(self, grad: Tensor) -> list[Tensor | None]:
+        """Take each tile back to its inputs, scales and variances, and then the variances to the other two."""
+        variances, network, grad = self.table.variances, self.network.for_variances(), grad.detach()
+        workspace = (12 + 6 * len(variances), self.network.entries)
+        require_memory(workspace, self.device, "The gradient's workspace for two images")
+        sources: list = [leaf for leaf in (*self.leaves, *variances) if leaf.requires_grad]
+        for source in sources:
+            source.grad = torch.zeros_like(source)
+        with torch.autocast(self.device.type, enabled=False):
+            for rows, columns in progress(self._tiles(with_graph=True), "Gradient"):
+                kept = self.graphs.pop((rows.start, columns.start), None)
+                part = _fold(grad, rows, columns) if self.symmetric else grad[rows, columns]
+                (self._tile(rows, columns) if kept is None else kept).backward(part, inputs=sources)
+            for x, place in self._runs(network, with_graph=True):
+                if x.requires_grad or self.trains_scales:
+                    network.run(None, x, lookup := Lookup(self.table, None, place))
+                    pairs = zip(lookup.served, sources[sum(self.wanted) :], strict=True)
+                    terms = [(q * all_q.grad[..., place]).sum() for q, all_q in pairs]
+                    torch.autograd.backward([t for t in terms if t.requires_grad], inputs=sources)
+        if not all(all_finite(source.grad) for source in sources):
+            raise NoLimitError(
+                "The kernel's gradient is not finite. A rule of your own cannot be differentiated if it takes a "
+                "root or an arccos at a correlation of ±1; otherwise, rescale the inputs."
+            )
+        return [leaf.grad for leaf in self.leaves]
+
+    def _tile(self, rows: slice, columns: slice) -> Tensor:
+        x1, x2 = self.batches[0], self.batches[-1]
+        start = 0 if self.symmetric else len(x1)
+        lookup = Lookup(self.table, rows, slice(start + columns.start, start + columns.stop))
+        lookup.constant = [not (x.requires_grad or self.trains_scales) for x in (x1, x2)]
+        left, right = _samples(x1, rows), _samples(x2, columns)
+        return self.network.run(left.to(self.table.dtype), right.to(self.table.dtype), lookup)
+
+    def _tiles(self, *, with_graph: bool) -> list[tuple[slice, slice]]:
         """Return the rows and columns of the tiles, with no fewer columns: vector units need long inner loops."""
-        n1, n2, pairs = len(x[0]), len(x[-1]), self.tile_pairs(self.network, x[0], with_graph)
+        n1, n2 = len(self.batches[0]), len(self.batches[-1])
+        pairs = self._pairs(self.network, with_graph)
         # Tiles that straddle the diagonal do some work twice, so they stay low beside the whole matrix.
         low = max(n1 // 12, math.isqrt(2**15 // self.network.entries))
         height = max(1, min(math.isqrt(pairs), pairs // min(n2, 256), n1, low))
         # A pair of large images goes alone, and loops over its pixels.
         shape = (1, 1) if pairs < 8 else (height, pairs // height)
-        return tiles(n1, n2, *shape, symmetric=self.batches == 1)
+        return tiles(n1, n2, *shape, symmetric=self.symmetric)
 
-    def tile_pairs(self, network: Network, x: Tensor, with_graph: bool = False) -> int:
+    def _pairs(self, network: Network, with_graph: bool) -> int:
         """Return the number of pairs of samples in a tile. A graph keeps several tiles for every layer."""
-        budget = CPU_TILE_BYTES if x.is_cpu else ACCELERATOR_TILE_BYTES
+        budget = CPU_TILE_BYTES if self.device.type == "cpu" else ACCELERATOR_TILE_BYTES
         shrink = 2 + len(self.table.variances) // 8 if with_graph else 1
         return max(1, budget // (shrink * self.table.dtype.itemsize * network.entries))
 
-    def lookup(self, x: Sequence[Tensor], rows: slice, columns: slice) -> Lookup:
-        """Return the place of a tile in the table."""
-        start = 0 if self.batches == 1 else len(x[0])
-        return Lookup(self.table, rows, slice(start + columns.start, start + columns.stop))
-
-    def graph(self, inputs: Sequence[Tensor], rows: slice, columns: slice) -> list[Tensor]:
-        """Return a tile with its graph, then its leaves: rows, columns, scales, and each layer's variances."""
-        count, lookup = self.batches, self.lookup(inputs, rows, columns)
-        parts = inputs[0][rows], inputs[count - 1][columns], *inputs[count:]
-        wanted = self.wanted[0], *self.wanted[count - 1 :]
-        left, right, *scales = (
-            part.detach().to(self.table.dtype).requires_grad_(wants)
-            for part, wants in zip(parts, wanted, strict=True)
-        )
-        lookup.wants_grad = wanted[0] or any(wanted[2:]), any(wanted[1:])
-        with torch.enable_grad():
-            values = self.network.with_scales(scales).run(left, right, lookup)
-        return [values, left, right, *scales, *(q for both in lookup.served for q in both)]
-
-    def _record_variances(self, network: Network, batches: tuple[Tensor, ...]) -> None:
-        """Fill the table, by sending each sample against itself through the layers in float64."""
-        network, parts = network.for_variances(), []
+    def _runs(self, network: Network, *, with_graph: bool) -> Iterator[tuple[Tensor, slice]]:
+        """Yield as many samples at a time as fill a tile against themselves, with their place in the table."""
         # Small batches go together, to spare Python's calls, and large ones apart, to spare a copy.
-        for x in [torch.cat(batches)] if sum(map(Tensor.numel, batches)) < 2**18 else batches:
-            for span in chunks(len(x), self.tile_pairs(network, x)):
-                parts.append(Table())
-                network.run(None, x[span], Lookup(parts[-1], None, slice(None)))
-        variances = zip(*(part.variances for part in parts), strict=True)
-        self.table = parts[0] if len(parts) == 1 else Table([torch.cat(v, -1) for v in variances])
+        small, start = sum(map(Tensor.numel, self.batches)) < 2**18, 0
+        for batch in [torch.cat(self.batches)] if small else self.batches:
+            for x in batch.split(self._pairs(network, with_graph)):
+                yield x, slice(start, start + len(x))
+                start += len(x)
+
+    def _record_variances(self) -> None:
+        """Fill the table, by sending each sample against itself through the layers in float64."""
+        network, parts = self.network.for_variances(), []
+        for x, _ in self._runs(network, with_graph=False):
+            parts.append(Table())
+            network.run(None, x, Lookup(parts[-1], None, slice(None)))
+        columns = zip(*(part.variances for part in parts), strict=True)
+        variances = [torch.cat(q, -1).requires_grad_(any(self.wanted)) for q in columns]
+        self.table = Table(variances, derived=parts[0].derived if len(parts) == 1 else {})
         if self.dtype == torch.float32:
             # The result may fit float32 although a hidden layer does not.
-            norms = [torch.linalg.vector_norm(x.flatten(1), dim=1).square() for x in batches]
-            sizes = torch.cat([*norms, *map(torch.flatten, self.table.variances)])
+            norms = [torch.linalg.vector_norm(x.flatten(1), dim=1).square() for x in self.batches]
+            sizes = torch.cat([*norms, *map(torch.flatten, variances)])
             if not ((sizes > 1e30) | ((sizes < 1e-30) & (sizes > 0))).any():
-                derived = {key: [v.float() for v in old] for key, old in self.table.derived.items()}
-                self.table = Table(self.table.variances, torch.float32, derived)
+                self.table = Table(variances, torch.float32)
+
+
+def _samples(x: Tensor, span: slice) -> Tensor:
+    """Return x[span], which adds its gradient to that part of `x.grad`. Autograd would write all of it."""
+
+    def vjp(grad: Tensor) -> list[None]:
+        x.grad[span] += grad  # type: ignore[index]
+        return [None]
+
+    return custom_vjp(lambda: x[span], vjp, x) if x.requires_grad else x[span]
 
 
 def _store(result: Tensor, values: Tensor, rows: slice, columns: slice, *, symmetric: bool) -> None:
     """Write a tile into the result. A symmetric one is mirrored from its upper triangle."""
-    if not all_finite(values):
-        raise OverflowError(
-            f"The kernel is too large for {values.dtype}; scale down the inputs or w_std."
-        )
+    remedy = "scale down the inputs or w_std"
+    require_finite(values, f"The kernel is too large for {values.dtype}; {remedy}.")
     if symmetric and rows.start == columns.start:
         square = values[:, : len(values)]
         result[rows, rows] = square.triu().add_(square.triu(1).mT)
@@ -126,3 +163,11 @@ def _store(result: Tensor, values: Tensor, rows: slice, columns: slice, *, symme
     result[rows, columns] = values
     if symmetric:
         result[columns, rows] = values.mT
+
+
+def _fold(grad: Tensor, rows: slice, columns: slice) -> Tensor:
+    """Return the gradient of a tile of the upper triangle, whose entries also stand in the lower one."""
+    folded = grad[rows, columns] + grad[columns, rows].mT
+    if rows.start == columns.start:
+        folded.triu_().diagonal().div_(2)
+    return folded

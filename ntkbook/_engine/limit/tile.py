@@ -41,6 +41,11 @@ def spare(kernel: Tensor) -> Tensor | None:
     return None if torch.is_grad_enabled() else kernel
 
 
+def separate(kernel: Tensor) -> Tensor:
+    """Return a kernel for a second use: a copy, unless autograd is on and so nothing is overwritten."""
+    return kernel if torch.is_grad_enabled() else kernel.clone()
+
+
 def multiply_add(gain: Setting, kernel: Tensor, offset: Setting) -> Tensor:
     """Return gain × kernel + offset in one pass, in the place of the kernel if no gradient is wanted."""
     offset = offset if isinstance(offset, Tensor) else kernel.new_full((), offset)

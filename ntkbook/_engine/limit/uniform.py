@@ -12,18 +12,19 @@ So the model alone fixes the sample, and an input is always sampled or never: ot
 import functools
 import math
 from collections.abc import Callable
-from typing import cast
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ntkbook._engine.first_order import recomputed, with_gradient
+from ntkbook._engine.first_order import custom_vjp, recomputed
 from ntkbook._engine.inputs import require_memory
 from ntkbook._engine.limit import hermite, linear
 from ntkbook._engine.limit.network import Network
 from ntkbook._engine.limit.pair import Expectations, NoLimitError, Pair, polar, root
 from ntkbook._engine.limit.scales import Weighted
+from ntkbook._engine.limit.sweep import Sweep
 from ntkbook._engine.limit.tile import TileState, find_rule, rule
 from ntkbook.layers import Erf
 
@@ -33,20 +34,15 @@ FEW_FEATURES = 128
 NEARLY_GAUSSIAN = 0.07  # A kurtosis κ changes an activation's expectations by at most κ / 8.
 
 
-def honour_law(
-    model: nn.Module,
-    network: Network,
-    batches: list[Tensor],
-    kernel: Callable[[list[nn.Module], list[Tensor]], Tensor],
-) -> list[nn.Module]:
-    """Return the layers whose `kernel` is within 1% of the limit under the first layer's law, or refuse."""
-    first, *rest = layers = network.layers
+def honour_law(model: nn.Module, network: Network, batches: list[Tensor]) -> Network:
+    """Return a network whose kernel is within 1% of the limit under the first layer's law, or refuse."""
+    first, *rest = network.layers
     if not isinstance(first, nn.Linear | nn.Conv2d) or not any(laws := _read_laws(first)):
-        return layers
+        return network
     passed = (linear.identity, linear.flatten, linear.layer_norm, linear.average_pool)
     index = next((i for i, layer in enumerate(rest) if find_rule(layer) not in passed), None)
     if index is None or isinstance(rest[index], Weighted):
-        return layers  # A linear layer reads only the covariance.
+        return network  # A linear layer reads only the covariance.
     scales, activation = network.scales[first], rest[index]
     variances = float(scales.weight) / scales.inputs, float(scales.bias)
     able = not scales.windows and {*laws} <= {0, UNIFORM} and hermite.is_pointwise(activation)
@@ -54,25 +50,24 @@ def honour_law(
     kurtosis = torch.cat([_kurtosis(first, x.detach(), variances, laws) for x in batches])
     dominated = (kurtosis > NEARLY_GAUSSIAN) | always
     if not dominated.any():
-        return layers
+        return network
 
     if able and dominated.all() and scales.inputs < torch.quasirandom.SobolEngine.MAXDIM:
         norms = [layer.eps for layer in rest[:index] if isinstance(layer, nn.LayerNorm)]
+        factors = functools.partial(_factors, variances, norms)
         size = 2**14 if scales.inputs <= 2 else 2**16
         if always and scales.inputs > 32 and not isinstance(activation, nn.ReLU | nn.LeakyReLU):
             size = 2**18  # Where an activation saturates, only a few points see its slope.
 
-        def sampled(part: slice) -> list[nn.Module]:
-            layer = _Sampled(activation, variances, norms, laws, size, part)
-            return [first, *rest[:index], layer, *rest[index + 1 :]]
+        def sampled(part: slice) -> Network:
+            layer = _Sampled(activation, factors, lambda: _sobol(scales.inputs, laws, size)[part])
+            return replace(network, layers=[first, *rest[:index], layer, *rest[index + 1 :]])
 
-        probes = torch.cat(
-            [x.detach()[:: math.ceil(len(x) * len(batches) / PROBES)] for x in batches]
-        )
         # The mean of two independent halves is off by about half of their difference.
-        halves = slice(size // 2), slice(size // 2, size)
+        halves = sampled(slice(size // 2)), sampled(slice(size // 2, size))
+        probes = torch.cat([x[:: math.ceil(len(x) * len(batches) / PROBES)] for x in batches])
         with torch.no_grad():
-            one, other = (kernel(sampled(half), [probes]) for half in halves)
+            one, other = (Sweep(half, [probes], torch.float64).kernel() for half in halves)
         if (one - other).norm() <= 0.008 * (one + other).norm():
             return sampled(slice(size))
     name = next(name for name, layer in model.named_modules() if layer is first)
@@ -134,7 +129,7 @@ def _kurtosis(
 @functools.lru_cache(maxsize=1)
 def _sobol(features: int, laws: tuple[float, float], size: int) -> Tensor:
     """Return rows of one bias and then the weights, with unit variance."""
-    require_memory((3, size, features), torch.float64, torch.device("cpu"), "The sample of weights")
+    require_memory((3, size, features), torch.device("cpu"), "The sample of weights")
     with torch.inference_mode(False):
         engine = torch.quasirandom.SobolEngine(features + 1, scramble=True, seed=0)
         # The engine works out its first point in the default dtype, so take its second block of points.
@@ -145,36 +140,28 @@ def _sobol(features: int, laws: tuple[float, float], size: int) -> Tensor:
         )
 
 
+def _factors(variances: tuple[float, float], norms: list[float], x: Tensor) -> Tensor:
+    """Return the rows a for which z = aᵀw, through any LayerNorm, given a point w of the sample."""
+    w_std, b_std = map(math.sqrt, variances)
+    a = functional.pad(w_std * x.double(), (1, 0), value=b_std)
+    for eps in norms:
+        a = a / (a.square().sum(1, keepdim=True) + eps).sqrt()
+    return a
+
+
 class _Sampled(nn.Module):
-    """Takes the place of the first activation, and says which part of which sample to average it over."""
+    """Takes the place of the first activation, and gives the sample to average it over."""
 
-    def __init__(
-        self,
-        activation: nn.Module,
-        variances: tuple[float, float],
-        norms: list[float],
-        laws: tuple[float, float],
-        size: int,
-        part: slice,
-    ) -> None:
+    def __init__(self, activation: nn.Module, factors: Callable, sample: Callable) -> None:
         super().__init__()
-        self.activation, self.variances, self.norms = activation, variances, norms
-        self.laws, self.size, self.part = laws, size, part
-
-    def factors(self, x: Tensor) -> Tensor:
-        """Return the rows a for which z = aᵀw, through any LayerNorm, given a point w of the sample."""
-        w_std, b_std = map(math.sqrt, self.variances)
-        a = functional.pad(w_std * x.double(), (1, 0), value=b_std)
-        for eps in self.norms:
-            a = a / (a.square().sum(1, keepdim=True) + eps).sqrt()
-        return a
+        self.activation, self.factors, self.sample = activation, factors, sample
 
 
 @rule(_Sampled)
 def _sampled(layer: _Sampled, tile: TileState) -> None:
     (left, right), dtype = tile.inputs, tile.nngp.dtype
     sides = [layer.factors(x) for x in (left, right) if x is not None]
-    sample = _sobol(right.shape[1], layer.laws, layer.size)[layer.part].to(right.device)
+    sample = layer.sample().to(right.device)
     parts = sample.split(min(max(2**18 // sum(map(len, sides)), 256), 4096))
     function = hermite.in_float64(layer.activation, right.device)
     # A sample of steps has no useful derivative, so a jump of the slope at zero is blurred over this share of
@@ -221,10 +208,5 @@ def _sampled(layer: _Sampled, tile: TileState) -> None:
 
 def _pointwise(function: nn.Module, stretched: bool, z: Tensor) -> Tensor:
     """Return ψ(z) and ψ̇(z), stacked, with a gradient."""
-
-    def rows(orders: int, z: Tensor) -> Tensor:
-        return cast(Tensor, hermite.derivatives(function, orders, stretched, z))
-
-    return with_gradient(
-        functools.partial(rows, 2), lambda grad, z, _: [(grad * rows(3, z[0])[1:]).sum(0)], z
-    )
+    rows: Callable = functools.partial(hermite.derivatives, function, z, stretched=stretched)
+    return custom_vjp(lambda: rows(2), lambda grad: [(grad * rows(3)[1:]).sum(0)], z)

@@ -1,10 +1,11 @@
 """Sum a kernel over a window that slides along its pixel axes, as convolution and pooling do."""
 
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+
+from ntkbook._engine.first_order import custom_vjp
 
 
 class Window(NamedTuple):
@@ -16,26 +17,19 @@ class Window(NamedTuple):
     before: int = 0
     after: int = 0
 
-    def positions(self, length: int) -> int:
-        """Return the number of the window's positions along `length` pixels."""
-        span = self.dilation * (self.size - 1) + 1
-        if length + self.before + self.after < span:
-            raise ValueError(
-                f"A window of {span} does not fit {length} pixels with padding {self.before}."
-            )
-        return (length + self.before + self.after - span) // self.stride + 1
-
-    def taps(self, length: int) -> Iterator[tuple[slice, slice]]:
-        """For each place in the window, yield the pixels that it reads and the positions that read them."""
-        count = self.positions(length)
-        for shift in sorted((i * self.dilation - self.before for i in range(self.size)), key=abs):
-            first = max(0, -(shift // self.stride))
-            last = min(count - 1, (length - 1 - shift) // self.stride)
+    def taps(self, length: int) -> tuple[int, list[tuple[slice, slice]]]:
+        """Count the window's positions, and for each place in it give the pixels and the positions that meet."""
+        size, stride, dilation, before, after = self
+        span = dilation * (size - 1) + 1
+        if length + before + after < span:
+            raise ValueError(f"A window of {span} does not fit {length} pixels padded by {before}.")
+        count, taps = (length + before + after - span) // stride + 1, []
+        for shift in sorted(range(-before, span - before, dilation), key=abs):
+            first, last = max(0, -(shift // stride)), min(count - 1, (length - 1 - shift) // stride)
             if first <= last:
-                pixels = slice(
-                    first * self.stride + shift, last * self.stride + shift + 1, self.stride
-                )
-                yield pixels, slice(first, last + 1)
+                pixels = slice(first * stride + shift, last * stride + shift + 1, stride)
+                taps.append((pixels, slice(first, last + 1)))
+        return count, taps
 
 
 def conv_windows(layer: Any) -> list[Window]:
@@ -54,8 +48,13 @@ def conv_windows(layer: Any) -> list[Window]:
 def window_sum(window: Window, axes: range, kernel: Tensor) -> Tensor:
     """Return the sums over a window that moves along all of `axes` at once."""
     length = kernel.shape[axes[0]]
-    arguments = kernel, axes, list(window.taps(length)), window.positions(length)
-    return _AddShifted.apply(*arguments) if kernel.requires_grad else _add_shifted(*arguments)
+    count, moves = window.taps(length)
+
+    def vjp(grad: Tensor) -> list[Tensor]:
+        """Make the same moves backwards. Autograd would copy the whole tile for each of them."""
+        return [_add_shifted(grad, axes, [(target, source) for source, target in moves], length)]
+
+    return custom_vjp(lambda: _add_shifted(kernel, axes, moves, count), vjp, kernel)
 
 
 def _add_shifted(
@@ -75,16 +74,3 @@ def _add_shifted(
     for source, target in moves:
         part(total, target).add_(part(kernel, source))
     return total
-
-
-class _AddShifted(torch.autograd.Function):
-    """The gradient makes the same moves backwards. Autograd would copy the whole tile for each of them."""
-
-    @staticmethod
-    def forward(ctx: Any, kernel: Tensor, axes: range, moves: Any, length: int) -> Tensor:
-        ctx.backwards = axes, [(target, source) for source, target in moves], kernel.shape[axes[0]]
-        return _add_shifted(kernel, axes, moves, length)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _add_shifted(grad, *ctx.backwards), None, None, None

@@ -6,19 +6,17 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parameters_to_vector
 
-from ntkbook._engine.inputs import all_finite
+from ntkbook._engine import inputs
 from ntkbook._engine.model.calling import Batch, Output, call
 from ntkbook._engine.model.graph import graph_of, vjp
-from ntkbook._engine.model.state import ModelError, generators, preserve_state, trainable
+from ntkbook._engine.model.state import ModelError, gpus, preserve_state, trainable
 from ntkbook._engine.torch_private import BatchNorm, Node, is_reentrant_checkpoint
 
 
 def require_finite(values: Tensor, what: str) -> None:
     """Refuse NaN and infinity."""
-    if not all_finite(values.detach()):
-        raise ModelError(
-            f"{what} NaN or infinity on these inputs; check the weights and the scale of the data."
-        )
+    advice = "NaN or infinity on these inputs; check the weights and the scale of the data."
+    inputs.require_finite(values, f"{what} {advice}", ModelError)
 
 
 def require_no_batch_statistics(model: nn.Module) -> None:
@@ -33,10 +31,12 @@ def require_no_batch_statistics(model: nn.Module) -> None:
 
 def require_fixed(model: nn.Module, batch: Batch, output: Output) -> Tensor:
     """Return the output on a batch, unless it is random, changes as the model runs, or hides its gradients."""
-    states = [(generator, generator.get_state()) for generator in generators(batch.tensors)]
+    generators = [torch.cuda.default_generators[i] for i in gpus(batch.tensors)]
+    generators.append(torch.default_generator)
+    states = [generator.get_state() for generator in generators]
     first = call(model, batch, output).detach().clone()
     # A draw need not show in a few outputs, so in training mode the draw alone is enough.
-    drew = not all(torch.equal(generator.get_state(), state) for generator, state in states)
+    drew = not all(map(torch.equal, states, (generator.get_state() for generator in generators)))
     drew &= any(module.training for module in model.modules())
     values = call(model, batch, output)
     require_finite(values, "The model's output has")

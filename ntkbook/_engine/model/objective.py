@@ -13,13 +13,7 @@ from ntkbook._engine.losses import Loss, require_pairing
 from ntkbook._engine.model import calling
 from ntkbook._engine.model.copying import Originals, copy_model
 from ntkbook._engine.model.graph import leaves_of, vjp
-from ntkbook._engine.model.state import (
-    ModelError,
-    is_plain,
-    preserve_rng,
-    preserve_state,
-    trainable,
-)
+from ntkbook._engine.model.state import ModelError, gpus, is_plain, preserve_state, trainable
 
 IN_TRAINING: ContextVar[Collection[int]] = ContextVar("in_training", default=())
 """While an objective is evaluated, the `id` of each weight that it is going to be differentiated by."""
@@ -115,7 +109,8 @@ class Objective:
 
     def measure(self, record: Mapping[str, Callable[[Any], Data]]) -> dict[str, Tensor]:
         """Return a copy of each measurement, and undo what taking them did to the model."""
-        with preserve_rng(self.weights.values()) if self.stateless else preserve_state(self.model):
+        rewind = torch.random.fork_rng(gpus(self.weights.values()))
+        with rewind if self.stateless else preserve_state(self.model):
             return {name: _measured(how, self.model, name) for name, how in record.items()}
 
 

@@ -48,8 +48,7 @@ def trainable(model: nn.Module) -> dict[str, Tensor]:
 
 def is_hooked(module: nn.Module) -> bool:
     """Return whether calling the module may do more than its class's `forward` says."""
-    hooks = torch_private.has_forward_hooks(module) or torch_private.has_backward_hooks(module)
-    return hooks or "forward" in vars(module)
+    return torch_private.has_hooks(module) or "forward" in vars(module)
 
 
 def is_plain(model: nn.Module) -> bool:
@@ -80,7 +79,7 @@ def preserve_state(model: nn.Module) -> Iterator[None]:
     holders = [*states, *(v for s in states for v in s.values() if isinstance(v, (dict, list)))]
     empty, copies = [h for h in holders if not h], [(h, h.copy()) for h in holders if h]
     try:
-        with preserve_rng(tensors):
+        with torch.random.fork_rng(gpus(tensors)):
             yield
     finally:
         for holder in filter(None, empty):
@@ -99,21 +98,9 @@ def preserve_state(model: nn.Module) -> Iterator[None]:
                 data.copy_(value)
 
 
-def generators(tensors: Iterable[Tensor]) -> list[torch.Generator]:
-    """Return those that a model with these tensors draws from."""
-    devices = {tensor.device.index for tensor in tensors if tensor.is_cuda}
-    return [torch.default_generator, *(torch.cuda.default_generators[i] for i in devices)]
-
-
-@contextmanager
-def preserve_rng(tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Rewind the generators afterwards, as `torch.random.fork_rng` does at several times the cost."""
-    states = [(generator, generator.get_state()) for generator in generators(tensors)]
-    try:
-        yield
-    finally:
-        for generator, state in states:
-            generator.set_state(state)
+def gpus(tensors: Iterable[Tensor]) -> set[int]:
+    """Return those whose generators a model with these tensors draws from, besides that of the CPU."""
+    return {tensor.get_device() for tensor in tensors if tensor.is_cuda}
 
 
 @contextmanager
