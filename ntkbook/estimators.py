@@ -13,7 +13,7 @@ from sklearn.utils.validation import check_array, check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from ntkbook._engine.inputs import Data, as_tensor, require_memory, require_positive
-from ntkbook._engine.repeats import Inputs, distinct_inputs, held_out_weights
+from ntkbook._engine.repeats import distinct, held_out_weights
 from ntkbook.flow import GradientFlow
 from ntkbook.infinite import infinite_ntk
 from ntkbook.layers import mlp
@@ -52,21 +52,21 @@ class _KernelMachine(BaseEstimator):
         kept = weights > 0
         y = (targets - self.intercept_).reshape(len(x), -1)
         x, y, weights = x[kept], y[kept], weights[kept]
-        points = distinct_inputs(x, y, weights)
+        # Rows with one input act as one row, with their total weight and their mean target.
+        first, at = distinct(x)
+        totals, means = np.bincount(at, weights)[:, None], np.zeros((len(first), y.shape[1]))
+        np.add.at(means, at, weights[:, None] / totals[at] * y)
 
         # With the weights W, the system (K + ridge W⁻¹) c = y is an unweighted one in √W K √W.
-        roots = np.sqrt(points.weights)[:, None]
-        kernel = infinite_ntk(self.model_, x[points.first])
+        roots, kernel = np.sqrt(totals), infinite_ntk(self.model_, x[first])
         kernel.mul_(torch.from_numpy(roots)).mul_(torch.from_numpy(roots.T))
         self.__dict__.pop("loo_error_", None)
         if self.ridge is None:
-            self.ridge_, self.loo_error_, solved = _choose_ridge(kernel, points, y, weights)
+            self.ridge_, self.loo_error_, solved = _choose_ridge(kernel, means, at, y, weights)
         else:
-            self.ridge_, solved = self.ridge, _solve(kernel, roots * points.means, self.ridge)
+            self.ridge_, solved = self.ridge, _solve(kernel, roots * means, self.ridge)
         self.dual_coef_ = np.zeros(targets.shape)
-        self.dual_coef_.reshape(len(kept), -1)[kept] = (
-            weights[:, None] * (solved / roots)[points.of_row]
-        )
+        self.dual_coef_.reshape(len(kept), -1)[kept] = weights[:, None] * (solved / roots)[at]
         return self
 
     @torch.no_grad()
@@ -103,16 +103,18 @@ def _solve(kernel: Tensor, y: np.ndarray, ridge: float) -> np.ndarray:
 
 
 def _choose_ridge(
-    kernel: Tensor, points: Inputs, y: np.ndarray, weights: np.ndarray
+    kernel: Tensor, means: np.ndarray, at: np.ndarray, y: np.ndarray, weights: np.ndarray
 ) -> tuple[float, float, np.ndarray]:
     """Return the ridge with the least mean squared leave-one-out error, that error, and the solution.
 
     Leaving out a row divides its residual by 1 − its leverage. With G = (K + ρ I)⁻¹ and no weights, that
     gives the error (G y)ᵢ / Gᵢᵢ. It also moves the mean of the targets, and a column of ones carries that
-    through the same formula. One decomposition K = Q Λ Qᵀ gives G for every ridge.
+    through the same formula. One decomposition K = Q Λ Qᵀ gives G for every ridge. The kernel and `means`
+    have a row for each distinct input, and `at` gives the input of each row of `y`.
     """
-    at, roots = points.of_row, np.sqrt(points.weights)[:, None]
-    columns = roots * np.c_[points.means, np.ones(len(roots))]
+    totals = np.bincount(at, weights)
+    roots = np.sqrt(totals)[:, None]
+    columns = roots * np.c_[means, np.ones(len(roots))]
     shape = (4, len(y), max(len(kernel), len(RIDGE_GRID) * columns.shape[1]))
     require_memory(shape, kernel.device, "Leave-one-out")
     eigenvalues, modes = (part.numpy() for part in torch.linalg.eigh(kernel))
@@ -125,11 +127,9 @@ def _choose_ridge(
     residuals = (ridges[:, None] * solved / roots[..., None])[at]
 
     left_out = held_out_weights(at, y, weights)
-    share, rest = (left_out / points.weights[at])[:, None], weights.sum() - left_out
+    share, rest = (left_out / totals[at])[:, None], weights.sum() - left_out
     shift = (left_out / np.where(rest > 0, rest, np.inf))[:, None] * y
-    errors = (
-        residuals[..., :-1] + residuals[..., -1:] * shift[:, None] + (y - points.means[at])[:, None]
-    )
+    errors = residuals[..., :-1] + residuals[..., -1:] * shift[:, None] + (y - means[at])[:, None]
     errors /= (1 - share + share * ridges * diagonal[at])[..., None]
     mean_errors = weights @ np.square(errors).mean(2) / weights.sum()
     best = mean_errors.argmin()
@@ -176,9 +176,8 @@ class NTKClassifier(ClassifierMixin, _KernelMachine):
         X, y = validate_data(self, X, y, dtype=np.float64)
         check_classification_targets(y)
         self.classes_, indices = np.unique(y, return_inverse=True)
-        return self._fit(
-            X, np.where(indices[:, None] == np.arange(len(self.classes_)), 1.0, -1.0), sample_weight
-        )
+        signs = np.where(indices[:, None] == np.arange(len(self.classes_)), 1.0, -1.0)
+        return self._fit(X, signs, sample_weight)
 
     def decision_function(self, X: Data) -> np.ndarray:
         """Return a score for each class or, for two classes, one score that is positive for the second."""

@@ -1,6 +1,5 @@
 """Lazy training: a model's Taylor model (Chapter 4), its scaled version, and κ (Chapter 5)."""
 
-from functools import partial
 from typing import Any
 
 import torch
@@ -9,11 +8,11 @@ from torch.backends import mha
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from ntkbook._engine.finite.curvature import derivative_norms
-from ntkbook._engine.finite.taylor import jvp, vjps
 from ntkbook._engine.first_order import custom_vjp
 from ntkbook._engine.inputs import Data, as_batch, require_positive
 from ntkbook._engine.model import checks, copying, state
 from ntkbook._engine.model.calling import Output, as_arguments, call, cast_inputs, wrapper_arguments
+from ntkbook._engine.model.graph import jvp, vjps
 from ntkbook._engine.model.kinks import kinks
 
 
@@ -78,7 +77,9 @@ class Linearized(nn.Module):
             f0 = call(model, x, *self._output)  # f(x; w₀)
             change = jvp(f0, w0, steps, graph=through_x)  # ∇f(x; w₀) · (w − w₀)
         if training and not through_x:  # The gradient by w is ∇f(x; w₀), which f0's graph holds.
-            return custom_vjp(lambda: f0 + change, partial(vjps, f0, w0), *w)
+            return custom_vjp(
+                lambda: f0 + change, lambda v: vjps(f0, w0, v, torch.is_grad_enabled()), *w
+            )
         return (f0 if through_x else f0.detach()) + change
 
 

@@ -1,32 +1,6 @@
 """Gather the training rows that repeat, and decide how much of each leaves in leave-one-out."""
 
-from typing import NamedTuple
-
 import numpy as np
-
-
-class Inputs(NamedTuple):
-    """The training rows, gathered by input. Rows with one input act as one row with their total weight.
-
-    Attributes:
-        first: The first row of each distinct input.
-        of_row: The number of each row's input.
-        weights: The total weight at each input.
-        means: The weighted mean target at each input, (inputs, outputs).
-    """
-
-    first: np.ndarray
-    of_row: np.ndarray
-    weights: np.ndarray
-    means: np.ndarray
-
-
-def distinct_inputs(x: np.ndarray, y: np.ndarray, weights: np.ndarray) -> Inputs:
-    """Gather rows with positive weights and targets of shape (n, outputs)."""
-    first, of_row = _distinct(x)
-    totals, means = np.bincount(of_row, weights), np.zeros((len(first), y.shape[1]))
-    np.add.at(means, of_row, (weights / totals[of_row])[:, None] * y)
-    return Inputs(first, of_row, totals, means)
 
 
 def held_out_weights(input_of: np.ndarray, y: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -36,8 +10,8 @@ def held_out_weights(input_of: np.ndarray, y: np.ndarray, weights: np.ndarray) -
     an input has several targets and the target is one that other inputs have too, such as a class. Without
     all of those only the other classes would be left, so there one measurement leaves.
     """
-    _, target_of = _distinct(y)
-    first, pair_of = _distinct(np.c_[input_of, target_of])
+    _, target_of = distinct(y)
+    first, pair_of = distinct(np.c_[input_of, target_of])
     copies = np.bincount(pair_of, weights)[pair_of]
     several_targets = np.bincount(input_of[first])[input_of] > 1
     shared_target = np.bincount(target_of[first])[target_of] > 1
@@ -49,7 +23,7 @@ def held_out_weights(input_of: np.ndarray, y: np.ndarray, weights: np.ndarray) -
     return np.where(several_targets & shared_target, weights, copies)
 
 
-def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Return the first of each kind of row, and each row's kind. `np.unique` is slow on long rows."""
     seen: dict[bytes, int] = {}
     # Adding zero turns −0.0 into 0.0.

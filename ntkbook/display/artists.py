@@ -27,9 +27,8 @@ def arrange(artist: Any, value: Any) -> Tensor:
             raise ValueError(f"An image of shape {shape} cannot show values of {[*value.shape]}.")
         return value.reshape(shape).double()
     # One tensor stands for a tuple of its rows only if it cannot be a column or a list of points.
-    point = isinstance(artist, Text) or (
-        isinstance(artist, Line2D) and artist.get_marker() != "None"
-    )
+    marked = isinstance(artist, Line2D) and artist.get_marker() != "None"
+    point = marked or isinstance(artist, Text)
     rows = not isinstance(value, Tensor) or value[0].numel() > 2 or (point and value.numel() == 2)
     if not rows or len(value) not in ([3] if isinstance(artist, PolyCollection) else [2, 3]):
         raise ValueError(f"Give {artist} a tuple: (x, y), or for a band (x, low, high).")
@@ -61,15 +60,12 @@ def set_data(artist: Any, data: Tensor) -> None:
     elif isinstance(artist, Text):
         artist.set_position(tuple(values[:2, 0, 0]))
     elif isinstance(artist, PolyCollection):
-        bands = zip(*values, strict=True)
-        artist.set_verts(
-            [np.c_[np.r_[x, x[::-1]], np.r_[low, high[::-1]]] for x, low, high in bands]
-        )
+        x, low, high = values
+        artist.set_verts(list(np.dstack([np.c_[x, x[:, ::-1]], np.c_[low, high[:, ::-1]]])))
     elif isinstance(artist, Line2D):
         points = np.where(values[2] != 0, values[:2], np.nan)
-        artist.set_data(
-            *np.pad(points, [(0, 0), (0, 0), (0, 1)], constant_values=np.nan).reshape(2, -1)
-        )
+        apart = np.pad(points, [(0, 0), (0, 0), (0, 1)], constant_values=np.nan)
+        artist.set_data(*apart.reshape(2, -1))
 
 
 def corners(artist: Any, data: Tensor) -> np.ndarray:
@@ -98,12 +94,8 @@ def look(artist: Any, *, handled: bool) -> dict[str, Any]:
         return {"kind": "band", "fill": _color(artist.get_facecolor()[0])}
     if isinstance(artist, Line2D):
         points = np.nan_to_num(artist.get_xydata()).ravel().tolist() if handled else None
-        return {
-            "kind": "line",
-            "stroke": _stroke(artist),
-            "marker": _marker(artist),
-            "points": points,
-        }
+        stroke, marker = _stroke(artist), _marker(artist)
+        return {"kind": "line", "stroke": stroke, "marker": marker, "points": points}
     if type(artist.norm) is not Normalize:
         raise ValueError("A live image needs a linear colour scale: transform its values instead.")
     return {

@@ -110,12 +110,9 @@ def _heights(ax: Any, columns: int, lines: int) -> tuple[float, float, float]:
 
 def _label_shared_axes(undo: ExitStack, ax: Axes) -> None:
     """Give a panel that now starts a line the labels for which it relied on a neighbour."""
-    across = [other for other in ax.get_shared_y_axes().get_siblings(ax) if other is not ax]
-    along = [other for other in ax.get_shared_x_axes().get_siblings(ax) if other is not ax]
-    for axis, others in (
-        (ax.yaxis, [a.yaxis for a in across]),
-        (ax.xaxis, [a.xaxis for a in along]),
-    ):
+    for name, shared in (("yaxis", ax.get_shared_y_axes()), ("xaxis", ax.get_shared_x_axes())):
+        axis = getattr(ax, name)
+        others = [getattr(other, name) for other in shared.get_siblings(ax) if other is not ax]
         if others and not axis.get_ticklabels():
             undo.callback(axis.set_tick_params, label1On=False)
             axis.set_tick_params(label1On=True)

@@ -92,22 +92,12 @@ def translate(graph: GraphModule, constants: dict[tuple[Any, ...], int]) -> dict
                 raise _lacks(node.args[0].target)
             values[node] = args[0][args[1]]
         elif node.op == "call_function":
-            program.single = _in_float32(node)
-            values[node] = program.call(node.target, args, kwargs, node.meta["val"])
-    outputs = [view.describe() for view in args[0]]
-    return {
-        "sizes": program.sizes,
-        "fixed": program.fixed,
-        "steps": program.steps,
-        "outputs": outputs,
-    }
-
-
-def _in_float32(node: Any) -> bool:
-    """Return whether PyTorch rounds an operation's operands to float32, as the page then must."""
-    if node.target.__name__.split(".")[0] in COMPARISONS:
-        return torch.result_type(*map_arg(node.args, lambda x: x.meta["val"])) == torch.float32
-    return getattr(node.meta["val"], "dtype", None) == torch.float32
+            example, operands = node.meta["val"], map_arg(node.args, lambda x: x.meta["val"])
+            compares = node.target.overloadpacket.__name__ in COMPARISONS
+            dtype = torch.result_type(*operands) if compares else getattr(example, "dtype", None)
+            program.single = dtype == torch.float32
+            values[node] = program.call(node.target, args, kwargs, example)
+    return program.code | {"outputs": [view.describe() for view in args[0]]}
 
 
 def _lacks(operation: object) -> NotImplementedError:
@@ -117,14 +107,13 @@ def _lacks(operation: object) -> NotImplementedError:
 class _Program:
     def __init__(self, constants: dict[tuple[Any, ...], int]) -> None:
         self.constants = constants
-        self.sizes: list[int] = []
-        self.fixed: dict[int, int] = {}  # Each constant array's place in the table.
-        self.single = False  # Whether the operation being added works in float32.
-        self.steps: list[Any] = []
+        # The size of each array, each constant array's place in the table, and the steps.
+        self.code: dict[str, Any] = {"sizes": [], "fixed": {}, "steps": []}
+        self.single = False  # Whether PyTorch rounds the next operation's operands to float32.
 
     def array(self, shape: Any) -> View:
-        self.sizes.append(math.prod(shape))
-        return View(len(self.sizes) - 1, torch.empty(shape, device="meta"))
+        self.code["sizes"].append(math.prod(shape))
+        return View(len(self.code["sizes"]) - 1, torch.empty(shape, device="meta"))
 
     def constant(self, value: Any) -> View:
         if isinstance(value, View):
@@ -132,16 +121,14 @@ class _Program:
         tensor = torch.as_tensor(value, dtype=torch.float64).detach()
         uniform = tensor.numel() > 1 and bool((tensor == tensor.flatten()[0]).all())
         stored = tensor.flatten()[0] if uniform else tensor
-        view = self.array(stored.shape)
-        self.fixed[view.array] = self.constants.setdefault(
-            tuple(numbers(stored)), len(self.constants)
-        )
+        view, key = self.array(stored.shape), tuple(numbers(stored))
+        self.code["fixed"][view.array] = self.constants.setdefault(key, len(self.constants))
         return view.expand(tensor.shape)
 
     def step(self, name: str, operands: list[View], *shapes: Any, option: Any = None) -> list[View]:
         results = [self.array(shape) for shape in shapes]
         described = [operand.describe() for operand in operands]
-        self.steps.append([name, described, [result.array for result in results], option])
+        self.code["steps"].append([name, described, [result.array for result in results], option])
         return results
 
     def map(self, formula: str, operands: list[Any], shape: Any) -> View:
@@ -159,9 +146,8 @@ class _Program:
     def paste(self, shape: Any, pieces: list[tuple[View, Tensor]]) -> View:
         """Fill a new array with views, each at the positions that a layout of that array gives."""
         targets = [View(0, layout).describe() for _, layout in pieces]
-        return self.step(
-            "paste", [view.expand(at.shape) for view, at in pieces], shape, option=targets
-        )[0]
+        views = [view.expand(layout.shape) for view, layout in pieces]
+        return self.step("paste", views, shape, option=targets)[0]
 
     def call(self, operation: Any, args: Any, kwargs: Any, result: Any) -> Any:
         """Add an ATen operation, given an example of its result, and return the views that hold it."""
@@ -211,18 +197,16 @@ class _Program:
             dim = given.get("dim")
             axes = [dim] if isinstance(dim, int) else dim or list(range(x.layout.ndim))
             return self.along(REDUCTIONS[name], x, axes if x.layout.ndim else [], shape)[0]
+        return self._rearrange(name, args, given, shape) or self._algebra(name, args, given, shape)
+
+    def _rearrange(self, name: str, args: Any, given: dict[str, Any], shape: Any) -> Any:
+        x, whole = args[0], torch.empty(shape, device="meta")
         if name in ("cumsum", "sort"):
             axis, moved = given["dim"], x.layout.movedim(given["dim"], -1).shape
             name += "Down" if given.get("descending") else ""
             rows = self.along(name, x, [axis], *[moved] * (1 if name == "cumsum" else 2))
             views = [View(row.array, row.layout.movedim(-1, axis)) for row in rows]
             return views[0] if name == "cumsum" else views
-        return self._rearrange(name, args, given, shape) or self._algebra(
-            name, operation, args, given, shape
-        )
-
-    def _rearrange(self, name: str, args: Any, given: dict[str, Any], shape: Any) -> View | None:
-        x, whole = args[0], torch.empty(shape, device="meta")
         if name == "cat":
             parts = [part for part in x if part.layout.numel()]
             places = whole.split([part.layout.shape[given["dim"]] for part in parts], given["dim"])
@@ -235,16 +219,12 @@ class _Program:
             for axis, before in enumerate(given["pad"][::2], 1):
                 place = place.narrow(-axis, before, x.layout.shape[-axis])
             return self.paste(shape, [(self.constant(given["value"]), whole), (x, place)])
-        if name == "flip":
-            order = self.constant(torch.arange(math.prod(shape)).view(shape).flip(given["dims"]))
-            return self.step("take", [x, order], shape)[0]
-        if name == "take":
-            return self.step("take", list(args), shape)[0]
-        return None
+        if name in ("flip", "repeat"):  # Done to the entries' positions, it shows which to take.
+            positions = torch.arange(x.layout.numel()).view(x.layout.shape)
+            name, args = "take", [x, self.constant(getattr(positions, name)(args[1]))]
+        return self.step("take", list(args), shape)[0] if name == "take" else None
 
-    def _algebra(
-        self, name: str, operation: Any, args: Any, given: dict[str, Any], shape: Any
-    ) -> Any:
+    def _algebra(self, name: str, args: Any, given: dict[str, Any], shape: Any) -> Any:
         if name in ("mm", "bmm"):
             a, b = args
             sizes = [*shape[-2:], a.layout.shape[-1]]
@@ -258,4 +238,4 @@ class _Program:
             b = self.constant(args[1] if name == "_linalg_solve_ex" else torch.eye(n))
             batch = shape[:-1] if len(shape) < a.layout.ndim else shape[:-2]
             return self.step("solve", [a.expand((*batch, n, n)), b.expand(shape)], shape, option=n)
-        raise _lacks(operation)
+        raise _lacks(f"aten.{name}")

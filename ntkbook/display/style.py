@@ -11,14 +11,8 @@ import matplotlib.style
 import numpy as np
 from matplotlib.colors import LinearSegmentedColormap
 
-BLUE, ORANGE, GREEN, PURPLE, RED, SKY = (
-    "#0072b2",
-    "#e69f00",
-    "#009e73",
-    "#cc79a7",
-    "#d55e00",
-    "#56b4e9",
-)
+BLUE, ORANGE, GREEN = "#0072b2", "#e69f00", "#009e73"
+PURPLE, RED, SKY = "#cc79a7", "#d55e00", "#56b4e9"
 BLACK, GREY, TEAL = "#222222", "#999999", "#117788"
 
 NETWORK: dict[str, Any] = {"color": BLUE}
@@ -64,6 +58,5 @@ def use() -> None:
 
 def shades(n: int, color: str = BLUE) -> np.ndarray:
     """Return n shades of a colour from light to dark, for an ordered family such as widths."""
-    return LinearSegmentedColormap.from_list("shades", ["white", color, "black"])(
-        np.linspace(0.22, 0.72, n)
-    )
+    ramp = LinearSegmentedColormap.from_list("shades", ["white", color, "black"])
+    return ramp(np.linspace(0.22, 0.72, n))

@@ -25,15 +25,11 @@ def table(header: Sequence[str], rows: Iterable[Sequence[object]], *, caption: s
             raise ValueError(f"A row has {len(cells)} cells under a header of {len(header)}.")
         plain = (cell.item() if getattr(cell, "ndim", None) == 0 else cell for cell in cells)
         texts = (f"{cell:.3g}" if isinstance(cell, float) else str(cell) for cell in plain)
-        return (
-            "<tr>"
-            + "".join(f'<{tag} style="{CELL}">{html.escape(t)}</{tag}>' for t in texts)
-            + "</tr>"
-        )
+        markup = "".join(f'<{tag} style="{CELL}">{html.escape(text)}</{tag}>' for text in texts)
+        return f"<tr>{markup}</tr>"
 
-    if isinstance(
-        frame := rows, DataFrame
-    ):  # Iterating over a frame gives the names of its columns.
+    # Iterating over a frame gives the names of its columns.
+    if isinstance(frame := rows, DataFrame):
         if any(frame.index.names) or frame.index.dtype.kind != "i":  # It is more than row numbers.
             names = [name or "" for name in frame.index.names]
             header = [*names, *header] if len(header) == frame.shape[1] else header

@@ -33,9 +33,8 @@ class FixedSigns(TorchFunctionMode):
         result = function(matrix.flip(-1, -2).mT if self.reverse else matrix, *rest, **kwargs or {})
         vectors = result[1].flip(-2) if self.reverse else result[1]
         # No symmetry of the matrix makes a vector orthogonal to these weights.
-        lean = (vectors * torch.arange(2, vectors.shape[-1] + 2).sqrt().sin()[:, None]).sum(
-            -2, True
-        )
+        weights = torch.arange(2, vectors.shape[-1] + 2).sqrt().sin()
+        lean = (vectors * weights[:, None]).sum(-2, True)
         return type(result)((result[0], torch.where(lean < 0, -vectors, vectors)))
 
 
@@ -50,9 +49,8 @@ def trace(function: Callable[..., list[Tensor]], inputs: Sequence[Tensor]) -> Gr
     with FixedSigns(reverse=True):
         graph = once(function)
     # Some of PyTorch's functions fill a new tensor in place, which only a second trace rewrites.
-    if any(
-        isinstance(n.target, Operator) and schema(n.target).is_mutable for n in graph.graph.nodes
-    ):
+    operators = (node.target for node in graph.graph.nodes if isinstance(node.target, Operator))
+    if any(schema(operator).is_mutable for operator in operators):
         graph = once(graph)
     for node in graph.graph.nodes:
         if torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ()):
@@ -77,7 +75,6 @@ def _rewrites() -> dict[Any, Callable[..., Any]]:
         aten.max.dim: lambda x, *where: (x.amax(*where), x.argmax(*where)),
         aten.min.dim: lambda x, *where: (x.amin(*where), x.argmin(*where)),
         torch_private.CDIST: _distances,
-        aten.repeat.default: _repeat,
         aten.index.Tensor: _index,
         aten.index_select.default: lambda x, dim, at: _index(x, [None] * (dim % x.ndim) + [at]),
         aten.gather.default: _gather,
@@ -109,13 +106,6 @@ def _distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
     return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], p, -1)
 
 
-def _repeat(x: Tensor, times: list[int]) -> Tensor:
-    sizes = [1] * (len(times) - x.ndim) + list(x.shape)
-    spread = x.reshape([n for size in sizes for n in (1, size)])
-    spread = spread.expand([n for pair in zip(times, sizes, strict=True) for n in pair])
-    return spread.reshape([count * size for count, size in zip(times, sizes, strict=True)])
-
-
 def _index(x: Tensor, indices: list[Any]) -> Tensor:
     """Return x[indices] by flat position: that of entry 0 along the indexed axes, plus the strides."""
     if any(at is not None and at.dtype == torch.bool for at in indices):
@@ -129,9 +119,8 @@ def _index(x: Tensor, indices: list[Any]) -> Tensor:
         indices[axis] % x.shape[i] * x.shape[i + 1 : len(axes)].numel()
         for i, axis in enumerate(axes)
     )
-    taken = x.take(row[..., None] * rest.numel() + torch.arange(rest.numel())).view(
-        row.shape + rest
-    )
+    positions = row[..., None] * rest.numel() + torch.arange(rest.numel())
+    taken = x.take(positions).view(row.shape + rest)
     first = axes[0] if axes[-1] - axes[0] < len(axes) else 0  # As in NumPy.
     return taken.movedim(list(range(row.ndim)), list(range(first, first + row.ndim)))
 

@@ -96,16 +96,10 @@ class Variant:
                     "the basis that `eigh` picks for equal eigenvalues."
                 )
         strides = [result.numel() // TRIAL_SAMPLES | 1 for result in expected]
-        return json.dumps(
-            {
-                "settings": {name: numbers(setting) for name, setting in settings.items()},
-                "steps": TRIAL_STEPS if self.training else 0,
-                "strides": strides,
-                "results": [
-                    numbers(r.flatten()[::s]) for r, s in zip(expected, strides, strict=True)
-                ],
-            }
-        )
+        results = [numbers(r.flatten()[::s]) for r, s in zip(expected, strides, strict=True)]
+        trial: dict = {"settings": {name: numbers(setting) for name, setting in settings.items()}}
+        trial["steps"] = TRIAL_STEPS if self.training else 0
+        return json.dumps(trial | {"strides": strides, "results": results})
 
     def still(self, settings: Mapping[str, Tensor]) -> list[Tensor]:
         """Return the artists' data at a setting, after all of the training."""

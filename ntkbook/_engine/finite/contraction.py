@@ -59,7 +59,7 @@ class Jacobian:
         group = max(k, (gradients.room // gradients.samples - fixed) // max(1, each))
         require_memory((gradients.nbytes(k),), theta.device, "One sample's gradient", torch.uint8)
         for outputs in progress(chunks(self.outputs, group), "Tangent kernel"):
-            for rows, left in gradients.blocks(self.side, outputs):
+            for rows, left in gradients.blocks(self.side, outputs, 0):
                 if symmetric:
                     _add_block(total[:, rows, rows], left, left, shares, total[:, rows, rows])
                 for columns, right in gradients.blocks(side, outputs, symmetric * rows.stop):

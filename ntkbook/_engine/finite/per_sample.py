@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import TypeAlias
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from ntkbook._engine.tiling import chunks
 from ntkbook._engine.torch_private import results_of
 
 _PASS_BYTES = 2**25  # A pass whose activations stay in cache is faster than one over all samples.
+_Run: TypeAlias = tuple[slice, Gradients]  # Some consecutive samples, with their gradients.
 _VIEWS = ("View", "Alias", "TBackward", "Transpose", "Permute", "Expand", "Select")
 
 
@@ -56,9 +58,7 @@ class PerSampleGradients:
         """Return the size of one sample's gradients of k outputs, as far as it is known."""
         return sum(fixed + k * each for fixed, each, _ in self.sizes.values())
 
-    def blocks(
-        self, side: int, outputs: slice, start: int = 0
-    ) -> Iterator[tuple[slice, Gradients]]:
+    def blocks(self, side: int, outputs: slice, start: int) -> Iterator[_Run]:
         """Yield runs of one side's samples, from `start` on, with their gradients."""
         capacity = self._capacity(outputs.stop - outputs.start)
         for run in progress(chunks(len(self.f.inputs[side]), capacity, start=start), "Blocks"):
@@ -82,12 +82,10 @@ class PerSampleGradients:
             del found
         return n, block
 
-    def _passes(
-        self, side: int, start: int, n: int, outputs: slice
-    ) -> Iterator[tuple[slice, Gradients]]:
+    def _passes(self, side: int, start: int, n: int, outputs: slice) -> Iterator[_Run]:
         """Yield the gradients of n samples, a pass at a time, with their places counted from `start`."""
 
-        def one_pass(first: int, stop: int) -> tuple[slice, Gradients]:
+        def one_pass(first: int, stop: int) -> _Run:
             samples = slice(start + first, start + stop)
             values = self.f(x := self.f.inputs[side][samples])
             if not self.f.plain:

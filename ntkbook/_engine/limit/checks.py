@@ -56,16 +56,12 @@ def _check_layer(layer: nn.Module) -> None:
                     "b_std; detach it."
                 )
     if find_rule(layer) is None or _overrides_helper(layer):
-        remedy = next(
-            (remedy for kind, remedy in _REMEDIES.items() if isinstance(layer, kind)), None
-        )
-        if remedy is None and find_rule(layer) is None and hermite.is_pointwise(layer):
+        remedies = [remedy for kind, remedy in _REMEDIES.items() if isinstance(layer, kind)]
+        if not remedies and find_rule(layer) is None and hermite.is_pointwise(layer):
             return
-        remedy = (
-            remedy or "build the model as an nn.Sequential of known layers, or add a rule for it"
-        )
+        remedies.append("build the model as an nn.Sequential of known layers, or add a rule for it")
         raise NoLimitError(
-            f"{name} has no known infinite-width limit; {remedy}. empirical_ntk takes any module."
+            f"{name} has no known infinite-width limit; {remedies[0]}. empirical_ntk takes any module."
         )
     if isinstance(layer, nn.Dropout | nn.Dropout2d) and layer.training and layer.p:
         raise NoLimitError(f"{name} in training mode is random; call model.eval() first.")
@@ -102,9 +98,8 @@ def split(
 ) -> tuple[list[Tensor], list[nn.Module]]:
     """Return the data after the layers that come before all weights, and the layers that remain."""
     layers = list(_flatten(model))
-    weighted = [
-        i for i, layer in enumerate(layers) if any(isinstance(m, Weighted) for m in layer.modules())
-    ]
+    has_weights = [any(isinstance(m, Weighted) for m in layer.modules()) for layer in layers]
+    weighted = [i for i, found in enumerate(has_weights) if found]
     if not weighted:
         raise NoLimitError(
             "The model has no Dense or Conv layer, so it has no width to send to infinity."

@@ -9,12 +9,11 @@ u = s sin τ and v = s′ sin(arc − τ). The mean over the radius r has a clos
 and what remains is smooth in τ, so a Gauss–Legendre rule integrates it to ten digits or more.
 """
 
-import functools
 import math
-from collections.abc import Callable
+from functools import partial
 
-import numpy as np
 import torch
+from numpy.polynomial.legendre import leggauss
 from torch import Tensor, nn
 
 from ntkbook._engine.first_order import recomputed
@@ -25,15 +24,13 @@ WIDEST = 3000
 MEAN_RADIUS = math.sqrt(math.pi / 2)
 SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
-Arc = Callable[[Tensor, Tensor], list[Tensor]]
-
 
 @rule(nn.ELU, nn.SELU)
 def elu(layer: nn.Module, tile: TileState) -> None:
     alpha, scale = (layer.alpha, 1.0) if isinstance(layer, nn.ELU) else (SELU_ALPHA, SELU_SCALE)
 
     def expectations(pair: Pair) -> Expectations:
-        value, slope = scale**2 * _integrate(pair, alpha, _both_negative, _signs_differ)
+        value, slope = scale**2 * _integrate(pair, alpha, stretched=False)
         # A neuron with no variance sits on the corner, where PyTorch's slope is that on the left.
         for q in (pair.q1, pair.q2):
             slope = slope * torch.ones_like(q).where(q > 0, 2 * alpha / (1 + alpha))
@@ -41,33 +38,27 @@ def elu(layer: nn.Module, tile: TileState) -> None:
         return value + slope * (pair.k - pair.k.detach()) * (pair.q1 * pair.q2 == 0), slope
 
     def stretched(pair: Pair) -> Expectations:
-        return scale**2 * _integrate(pair, alpha, _stretched_negative, _stretched_differ)[0], None
+        return scale**2 * _integrate(pair, alpha, stretched=True)[0], None
 
     tile.activate_with(layer, expectations, stretched=stretched)
 
 
-def _both_negative(u: Tensor, v: Tensor) -> list[Tensor]:
-    """Return the means of (exp(−r u) − 1)(exp(−r v) − 1) and of exp(−r u) exp(−r v)."""
+def _both_negative(u: Tensor, v: Tensor, stretched: bool) -> list[Tensor]:
+    """Return the means of (exp(−r u) − 1)(exp(−r v) − 1) and of exp(−r u) exp(−r v), or that for z ψ̇(z)."""
+    if stretched:
+        return [u * v * _g2(u + v)]
     drop = _mills_drop(u + v)
-    return [
-        (u + v) * drop - u * _mills_drop(u) - v * _mills_drop(v),
-        1 - (u + v) * (MEAN_RADIUS - drop),
-    ]
+    value = (u + v) * drop - u * _mills_drop(u) - v * _mills_drop(v)
+    return [value, 1 - (u + v) * (MEAN_RADIUS - drop)]
 
 
-def _signs_differ(u: Tensor, v: Tensor) -> list[Tensor]:
-    """Return the means of r u (exp(−r v) − 1) and of exp(−r v), for z > 0 > z′."""
+def _signs_differ(u: Tensor, v: Tensor, stretched: bool) -> list[Tensor]:
+    """Return the means of r u (exp(−r v) − 1) and of exp(−r v), or that for z ψ̇(z), where z > 0 > z′."""
+    if stretched:
+        return [-u * v * _g2(v)]
     drop = _mills_drop(v)
     g0 = 1 - v * (MEAN_RADIUS - drop)
     return [-u * (drop + v * g0), g0]
-
-
-def _stretched_negative(u: Tensor, v: Tensor) -> list[Tensor]:
-    return [u * v * _g2(u + v)]
-
-
-def _stretched_differ(u: Tensor, v: Tensor) -> list[Tensor]:
-    return [-u * v * _g2(v)]
 
 
 def _g2(u: Tensor) -> Tensor:
@@ -81,15 +72,16 @@ def _mills_drop(u: Tensor) -> Tensor:
     return series.where(u < 1e-3, MEAN_RADIUS * (1 - torch.special.erfcx(u * math.sqrt(0.5))))
 
 
-def _integrate(pair: Pair, alpha: float, both_negative: Arc, signs_differ: Arc) -> Tensor:
+def _integrate(pair: Pair, alpha: float, *, stretched: bool) -> Tensor:
     """Return the expectations, stacked: those of ReLU, plus the three arcs on which a sign is negative."""
     s1, s2, theta = polar(pair)
     wedge = math.pi - theta
 
     def node(t: float, wedge: Tensor, theta: Tensor, s1: Tensor, s2: Tensor) -> Tensor:
-        negative = both_negative(s1 * (t * wedge).sin(), s2 * ((1 - t) * wedge).sin())
+        negative = _both_negative(s1 * (t * wedge).sin(), s2 * ((1 - t) * wedge).sin(), stretched)
         u, v = s1 * (t * theta).sin(), s2 * ((1 - t) * theta).sin()
-        arcs = zip(negative, signs_differ(u, v), signs_differ(v, u), strict=True)
+        differ = _signs_differ(u, v, stretched), _signs_differ(v, u, stretched)
+        arcs = zip(negative, *differ, strict=True)
         return torch.stack([alpha**2 * wedge * a + alpha * theta * (b + c) for a, b, c in arcs])
 
     # The integrands bend within 1 / s of an arc's ends, so wide inputs need more nodes.
@@ -99,16 +91,8 @@ def _integrate(pair: Pair, alpha: float, both_negative: Arc, signs_differ: Arc) 
             f"The kernel of ELU is computed for standard deviations up to {WIDEST:,}, and "
             f"{pair.too_wide(widest)}. At this scale ELU resembles ReLU, which has no such bound."
         )
-    arcs = sum(
-        weight * recomputed(functools.partial(node, t), wedge, theta, s1, s2)
-        for t, weight in _legendre(math.ceil(10 + 7 * math.sqrt(widest)))
-    )
+    nodes, weights = leggauss(math.ceil(10 + 7 * math.sqrt(widest)))
+    terms = (recomputed(partial(node, (1 + t) / 2), wedge, theta, s1, s2) for t in nodes.tolist())
+    arcs = sum(map(torch.mul, terms, (weights / 2).tolist()))
     relu = torch.stack([s1 * s2 * (theta.sin() + wedge * theta.cos()), wedge])
     return ((relu + arcs) / math.tau).to(pair.k.dtype)
-
-
-@functools.cache
-def _legendre(count: int) -> list[tuple[float, float]]:
-    """Return nodes between 0 and 1, with their weights."""
-    nodes, weights = np.polynomial.legendre.leggauss(count)
-    return list(zip(((1 + nodes) / 2).tolist(), (weights / 2).tolist(), strict=True))

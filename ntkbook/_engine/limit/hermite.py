@@ -7,6 +7,7 @@ not once a pair, and the energy that the series misses bounds its error.
 
 import copy
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -65,13 +66,10 @@ def _means(
     z1, z2 = coefficients(layer, pair, orders, stretched)
     cos = pair.minus_cos().neg_()
     square = cos.square()
-    largest = square.max().item()  # Powers below rounding need no terms.
-    eps = torch.finfo(cos.dtype).eps
-    terms = math.ceil(math.log(eps) / math.log(largest)) if 0 < largest < 1 else None
 
     def horner(left: Tensor, right: Tensor) -> Tensor:
         total = torch.zeros_like(square)
-        for power in reversed(range(min(len(left), len(right)))[:terms]):
+        for power in reversed(range(min(len(left), len(right)))):
             total.mul_(square).addcmul_(left[power], right[power])
         return total
 
@@ -154,11 +152,8 @@ def _series(
     # Even and odd terms are cut separately, since symmetric functions have only one kind.
     tails = shares.view(orders, -1, 2).flip(1).cumsum(1)
     counts = (tails > (1e-16 if orders == 2 else 1e-14)).sum(1).tolist()
-    return [
-        terms[order, parity::2][: counts[order][parity]].clone()
-        for order in range(orders)
-        for parity in range(2)
-    ]
+    pairs = itertools.product(range(orders), range(2))
+    return [terms[order, odd::2][: counts[order][odd]].clone() for order, odd in pairs]
 
 
 class _Grid(NamedTuple):

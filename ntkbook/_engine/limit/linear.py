@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from ntkbook._engine.limit.pair import NoLimitError
 from ntkbook._engine.limit.scales import Scales
-from ntkbook._engine.limit.tile import TileState, rule, spare
+from ntkbook._engine.limit.tile import TileState, rule, separate, spare
 from ntkbook._engine.limit.windows import Window, window_sum
 from ntkbook.layers import Residual, as_two
 
@@ -55,7 +55,7 @@ def average_pool(layer: nn.Module, tile: TileState) -> None:
             tile.transform(functools.partial(window_sum, window, range(axis, axis + 1)))
         tile.transform(lambda kernel: kernel / math.prod(sizes))
     else:
-        tile.transform(functools.partial(_along_each_axis, _pooling_matrices(layer, tile) * 2))
+        tile.transform(functools.partial(_pool_by_matrices, layer))
     _set_pools_ahead(tile, tile.pools_ahead - 1)
 
 
@@ -66,21 +66,16 @@ def _set_pools_ahead(tile: TileState, count: int) -> None:
         tile.transform(lambda kernel: tile.same_pixel(kernel).contiguous(), 2)
 
 
-def _pooling_matrices(layer: nn.Module, tile: TileState) -> list[Tensor]:
+def _pool_by_matrices(layer: nn.Module, kernel: Tensor) -> Tensor:
     """Pooling is a fixed matrix along each axis. Reading those off the layer itself covers all its options."""
-    height, width = tile.pixels
-    bands = torch.eye(height + width, dtype=tile.nngp.dtype, device=tile.nngp.device)
+    height, width = kernel.shape[:2]
+    bands = torch.eye(height + width, dtype=kernel.dtype, device=kernel.device)
     pooled = layer(bands[:, :height, None] + bands[:, None, height:])
     vertical, horizontal = pooled[:height, :, 0].mT, pooled[height:, 0, :].mT
-    return [vertical / vertical[0].sum(), horizontal]
-
-
-def _along_each_axis(matrices: list[Tensor], kernel: Tensor) -> Tensor:
-    for axis, matrix in enumerate(matrices):
+    for axis, matrix in enumerate([vertical / vertical[0].sum(), horizontal] * 2):
         before, after = kernel.shape[:axis], kernel.shape[axis + 1 :]
-        kernel = (matrix @ kernel.reshape(before.numel(), -1, after.numel())).view(
-            *before, -1, *after
-        )
+        product = matrix @ kernel.reshape(before.numel(), -1, after.numel())
+        kernel = product.view(*before, -1, *after)
     return kernel
 
 
@@ -108,9 +103,8 @@ def unflatten(layer: nn.Unflatten, tile: TileState) -> None:
 def layer_norm(layer: nn.LayerNorm, tile: TileState) -> None:
     """Divide both kernels by the two samples' standard deviations. Gains add Σ to Θ, and shifts add 1."""
     shape, sizes = _sample_shape(tile), layer.normalized_shape
-    if len(sizes) != len(shape) or any(
-        a not in (None, b) for a, b in zip(shape, sizes, strict=True)
-    ):
+    differs = any(a not in (None, b) for a, b in zip(shape, sizes, strict=False))
+    if differs or len(sizes) != len(shape):
         raise NoLimitError(
             f"LayerNorm has a limit only over a whole sample; give it the shape {shape}, not {sizes}."
         )
@@ -120,15 +114,12 @@ def layer_norm(layer: nn.LayerNorm, tile: TileState) -> None:
                 "LayerNorm has no rule here; put it straight after a Dense or Conv layer."
             )
         tile.nngp = tile.nngp - tile.mean_product()
-    pair, pixel_axes = tile.pair(tile), tuple(range(tile.pixel_axes))
-    left, right = (
-        (q.mean(pixel_axes) if pixel_axes else q) + layer.eps for q in (pair.q1, pair.q2)
-    )
+    pair, axes = tile.pair(tile), tuple(range(tile.pixel_axes))
+    left, right = ((q.mean(axes) if axes else q) + layer.eps for q in (pair.q1, pair.q2))
     if not (left.all() and right.all()):
         raise ValueError("LayerNorm with eps=0 divides by zero on a sample with no variance.")
-    tile.transform(
-        lambda kernel: torch.mul(kernel, left.rsqrt() * right.rsqrt(), out=spare(kernel))
-    )
+    factor = left.rsqrt() * right.rsqrt()
+    tile.transform(lambda kernel: torch.mul(kernel, factor, out=spare(kernel)))
 
     gains, shifts = (p is not None and p.requires_grad for p in (layer.weight, layer.bias))
     if tile.ntk is not None and (gains or shifts):
@@ -139,8 +130,8 @@ def layer_norm(layer: nn.LayerNorm, tile: TileState) -> None:
 
 def run_branch(layer: Residual, tile: TileState) -> TileState:
     """Return the tile at the end of the branch, and make that of the skip ready to have it added."""
-    ntk = None if tile.ntk is None else tile.ntk.clone()
-    branch = replace(tile, nngp=tile.nngp.clone(), ntk=ntk, independent=False)
+    ntk = None if tile.ntk is None else separate(tile.ntk)
+    branch = replace(tile, nngp=separate(tile.nngp), ntk=ntk, independent=False)
     branch.through(layer.branch)
     if not branch.independent:
         raise NoLimitError(

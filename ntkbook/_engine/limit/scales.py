@@ -51,9 +51,8 @@ def read_scales(layer: Weighted) -> Scales:
     (outputs, inputs), windows = weight.shape[:2], conv_windows(layer)
     trains = weight.requires_grad, bias is not None and bias.requires_grad
     if isinstance(layer, Dense | Conv):
-        return Scales(
-            inputs * layer.scale**2, layer.b_std**2, inputs, outputs, windows, False, *trains
-        )
+        variances = inputs * layer.scale**2, layer.b_std**2
+        return Scales(*variances, inputs, outputs, windows, False, *trains)
     w_var = inputs * _variance(layer, "weights", weight)
     b_var = 0.0 if bias is None else _variance(layer, "biases", bias)
     return Scales(w_var, b_var, inputs, outputs, windows, True, *trains)

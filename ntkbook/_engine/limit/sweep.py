@@ -32,7 +32,7 @@ class Sweep:
     def __init__(self, network: Network, batches: list[Tensor], dtype: torch.dtype) -> None:
         self.network, self.batches, self.dtype = network, batches, dtype
         self.device, self.symmetric = batches[0].device, len(batches) == 1
-        self.table, self.graphs = Table(), dict[tuple[int, int], Tensor]()
+        self.table, self.kept = Table(), dict[tuple[int, int], Tensor]()
 
     def kernel(self) -> Tensor:
         """Return the kernel, as a function of the batches and of those scales that are tensors."""
@@ -60,7 +60,7 @@ class Sweep:
             with torch.set_grad_enabled(keep):
                 values = self._tile(rows, columns)
             if keep:
-                self.graphs[rows.start, columns.start] = values
+                self.kept[rows.start, columns.start] = values
             _store(result, values.to(self.dtype), rows, columns, symmetric=self.symmetric)
         return result
 
@@ -75,9 +75,8 @@ class Sweep:
             source.grad = torch.zeros_like(source)
         with torch.autocast(self.device.type, enabled=False):
             for rows, columns in progress(self._tiles(with_graph=True), "Gradient"):
-                kept = self.graphs.pop((rows.start, columns.start), None)
                 part = _fold(grad, rows, columns) if self.symmetric else grad[rows, columns]
-                (self._tile(rows, columns) if kept is None else kept).backward(part, inputs=sources)
+                self._tile(rows, columns).backward(part, inputs=sources)
             for x, place in self._runs(network, with_graph=True):
                 if x.requires_grad or self.trains_scales:
                     network.run(None, x, lookup := Lookup(self.table, None, place))
@@ -92,6 +91,8 @@ class Sweep:
         return [leaf.grad for leaf in self.leaves]
 
     def _tile(self, rows: slice, columns: slice) -> Tensor:
+        if (rows.start, columns.start) in self.kept:
+            return self.kept.pop((rows.start, columns.start))
         x1, x2 = self.batches[0], self.batches[-1]
         start = 0 if self.symmetric else len(x1)
         lookup = Lookup(self.table, rows, slice(start + columns.start, start + columns.stop))
@@ -106,15 +107,16 @@ class Sweep:
         # Tiles that straddle the diagonal do some work twice, so they stay low beside the whole matrix.
         low = max(n1 // 12, math.isqrt(2**15 // self.network.entries))
         height = max(1, min(math.isqrt(pairs), pairs // min(n2, 256), n1, low))
-        # A pair of large images goes alone, and loops over its pixels.
-        shape = (1, 1) if pairs < 8 else (height, pairs // height)
-        return tiles(n1, n2, *shape, symmetric=self.symmetric)
+        return tiles(n1, n2, height, pairs // height, symmetric=self.symmetric)
 
     def _pairs(self, network: Network, with_graph: bool) -> int:
         """Return the number of pairs of samples in a tile. A graph keeps several tiles for every layer."""
         budget = CPU_TILE_BYTES if self.device.type == "cpu" else ACCELERATOR_TILE_BYTES
         shrink = 2 + len(self.table.variances) // 8 if with_graph else 1
-        return max(1, budget // (shrink * self.table.dtype.itemsize * network.entries))
+        pairs = budget // (shrink * self.table.dtype.itemsize * network.entries)
+        return (
+            1 if pairs < 8 else pairs
+        )  # A pair of large images goes alone, and loops over its pixels.
 
     def _runs(self, network: Network, *, with_graph: bool) -> Iterator[tuple[Tensor, slice]]:
         """Yield as many samples at a time as fill a tile against themselves, with their place in the table."""
@@ -127,10 +129,14 @@ class Sweep:
 
     def _record_variances(self) -> None:
         """Fill the table, by sending each sample against itself through the layers in float64."""
-        network, parts = self.network.for_variances(), []
-        for x, _ in self._runs(network, with_graph=False):
+        # Where a tile is a single pair, this pass may as well finish the tiles on the diagonal.
+        diagonal = self.symmetric and self._pairs(self.network, False) == 1 and not any(self.wanted)
+        network, parts = self.network if diagonal else self.network.for_variances(), []
+        for x, place in self._runs(network, with_graph=False):
             parts.append(Table())
-            network.run(None, x, Lookup(parts[-1], None, slice(None)))
+            values = network.run(None, x, Lookup(parts[-1], None, slice(None)))
+            if diagonal:
+                self.kept[place.start, place.start] = values
         columns = zip(*(part.variances for part in parts), strict=True)
         variances = [torch.cat(q, -1).requires_grad_(any(self.wanted)) for q in columns]
         self.table = Table(variances, derived=parts[0].derived if len(parts) == 1 else {})

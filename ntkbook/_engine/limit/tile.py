@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -169,9 +170,8 @@ class TileState(ABC):
             self.ntk = self.ntk + self.on_same_pixel(exact - slope * pair.k)
         self.gaussian, self.independent, self.gains = False, False, "none"
         self.rounding = min(self.rounding, 6)
-        self.mean_product = lambda: expectations(
-            replace(pair, k=torch.zeros_like(pair.k), wants_slope=False, scratch=None)
-        )[0]
+        apart = partial(replace, pair, wants_slope=False, scratch=None)
+        self.mean_product = lambda: expectations(apart(k=torch.zeros_like(pair.k)))[0]
 
     def same_pixel(self, kernel: Tensor) -> Tensor:
         """Return a view of the entries in which both images are read at the same pixel."""

@@ -66,11 +66,9 @@ def _add_shifted(
     def part(tensor: Tensor, span: slice) -> Tensor:
         return tensor[tuple(span if axis in axes else slice(None) for axis in range(axes[-1] + 1))]
 
-    if moves and part(kernel, moves[0][0]).shape == shape:
-        total = part(kernel, moves[0][0]).clone(memory_format=torch.contiguous_format)
-        moves = moves[1:]
-    else:
-        total = kernel.new_zeros(shape)
-    for source, target in moves:
+    # A first part that fills the result is copied, which spares one pass over the tile.
+    fills = bool(moves) and (first := part(kernel, moves[0][0])).shape == shape
+    total = first.clone(memory_format=torch.contiguous_format) if fills else kernel.new_zeros(shape)
+    for source, target in moves[fills:]:
         part(total, target).add_(part(kernel, source))
     return total

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from ntkbook._engine.model.calling import Batch, CallError, Output, call
 from ntkbook._engine.model.checks import require_finite, require_fixed
+from ntkbook._engine.model.graph import vjps
 from ntkbook._engine.model.state import ModelError
 from ntkbook._engine.progress import progress
 from ntkbook._engine.torch_private import write_count
@@ -101,11 +102,7 @@ class PerSampleModel:
 
     def _vjp(self, values: Tensor, v: Tensor) -> list[Tensor]:
         """Return plain autograd's gradient of v · (one sample's outputs), for each weight."""
-        if not values.requires_grad:
-            return [torch.zeros_like(weight) for weight in self.weights]
-        v = v[None].to(values)
-        found = torch.autograd.grad(values, self.weights, v, materialize_grads=True)
-        return [gradient.to_dense() for gradient in found]
+        return [part.to_dense() for part in vjps(values, self.weights, v[None].to(values), False)]
 
 
 def _norm(tensors: list[Tensor]) -> float:

@@ -14,6 +14,7 @@ from ntkbook._engine.model.state import ModelError, preserve_state
 
 Output: TypeAlias = Callable[[Any], Tensor] | None
 """Maps what a model returns to one tensor."""
+_Option: TypeAlias = int | float | str | None
 
 
 class CallError(ModelError):
@@ -31,9 +32,8 @@ class Batch:
         return [part for part in self.parts.values() if isinstance(part, Tensor)]
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Batch":
-        return Batch(
-            {k: function(v) if isinstance(v, Tensor) else v for k, v in self.parts.items()}
-        )
+        parts = self.parts.items()
+        return Batch({key: function(v) if isinstance(v, Tensor) else v for key, v in parts})
 
     def __len__(self) -> int:
         return len(self.tensors[0])
@@ -57,8 +57,8 @@ def as_arguments(x: Data, name: str) -> Batch:
     """Return data as a checked batch. A tuple holds positional arguments, and a mapping keywords."""
     if not isinstance(x, tuple | Mapping):
         return Batch({0: _as_part(x, name)})
-    parts = _by_key(x).items()
-    batch = Batch({k: v if _is_option(v) else _as_part(v, f"{name}[{k!r}]") for k, v in parts})
+    arrays = {key: v for key, v in _by_key(x).items() if not isinstance(v, _Option)}
+    batch = Batch(_by_key(x) | {key: _as_part(v, f"{name}[{key!r}]") for key, v in arrays.items()})
     if len({len(tensor) for tensor in batch.tensors}) != 1:
         raise ValueError(
             f"{name} holds the model's arguments ({batch}), and its tensors must have one row per sample; "
@@ -69,10 +69,6 @@ def as_arguments(x: Data, name: str) -> Batch:
 
 def _by_key(x: tuple | Mapping) -> dict[int | str, Any]:
     return dict(enumerate(x)) if isinstance(x, tuple) else dict(x)
-
-
-def _is_option(value: Any) -> bool:
-    return value is None or isinstance(value, int | float | str)
 
 
 def _as_part(value: Data, name: str) -> Tensor:
@@ -97,18 +93,17 @@ def cast_inputs(batch: Batch, model: nn.Module) -> Batch:
     """
     weight = weight_like(model)
     batch = batch.map(lambda tensor: tensor.to(weight.device))
-    choices = [_dtypes(tensor, weight.dtype) for tensor in batch.tensors]
-    if all(len(dtypes) == 1 for dtypes in choices):
-        return _cast(batch, [dtypes[0] for dtypes in choices])
-    sample, failures = batch[:2], []
-    for dtypes in itertools.product(*choices):
+    choices = list(itertools.product(*(_dtypes(t, weight.dtype) for t in batch.tensors)))
+    if len(choices) == 1:
+        return _cast(batch, choices[0])
+    failures = []
+    for dtypes in choices:
         try:
             with preserve_state(model), torch.enable_grad():
-                run(model, _cast(sample, dtypes))
+                run(model, _cast(batch[:2], dtypes))
+            return _cast(batch, dtypes)
         except CallError as failure:
             failures.append(failure)
-        else:
-            return _cast(batch, dtypes)
     raise CallError(f"{failures[0]}\nOther dtypes fail too. {failures[-1]}") from failures[0]
 
 
@@ -142,14 +137,14 @@ def wrapper_arguments(model: nn.Module, args: tuple, kwargs: dict[str, Any]) -> 
     alone = len(args) == 1 and not kwargs
     x = args[0] if alone else _by_key(args) | kwargs
     parts = _by_key(x if isinstance(x, tuple | Mapping) else (x,))
-    if all(isinstance(part, Tensor) or _is_option(part) for part in parts.values()):
+    if all(isinstance(part, Tensor | _Option) for part in parts.values()):
         return Batch(parts)
     return cast_inputs(as_arguments(x, "x"), model)
 
 
 def run(model: nn.Module, batch: Batch) -> Any:
     """Return whatever the model makes of a copy of the batch, to which it is free to write."""
-    parts: dict = {k: v.clone() if isinstance(v, Tensor) else v for k, v in batch.parts.items()}
+    parts: dict = batch.map(torch.clone).parts
     args = [parts.pop(key) for key in batch.parts if isinstance(key, int)]
     try:
         return model(*args, **parts)

@@ -70,16 +70,18 @@ def prepare(
             as_pair(x1, x2)  # Refuses frames whose columns differ.
         inputs = [as_arguments(x1, "x1")]
         inputs += [] if x2 is None or x2 is x1 else [as_arguments(x2, "x2")]
-        tensors, scales = [tensor for x in inputs for tensor in x.tensors], _scales(model)
-        wanted = differentiable or any(t.requires_grad for t in (*tensors, *scales.values()))
+        tensors = [tensor for x in inputs for tensor in x.tensors]
+        scaled = {k: m for k, m in model.named_modules() if isinstance(m, Dense | Conv)}
+        settings = [*tensors, *(v for layer in scaled.values() for v in (layer.w_std, layer.b_std))]
+        wanted = differentiable or any(isinstance(v, Tensor) and v.requires_grad for v in settings)
         graph, originals = recording and wanted, Originals()
         if graph and differentiable and any(map(Originals(weights).reach, tensors)):
             raise ModelError("The inputs come from the model's own weights; detach() them.")
         # A copy keeps the graph away from the weights, and autograd refuses those made in inference mode.
         if (graph and not differentiable) or any(weight.is_inference() for weight in weights):
             model, originals = copy_model(model), Originals(weights)
-            for (name, attribute), scale in scales.items():  # The copy took only their values.
-                setattr(model.get_submodule(name), attribute, scale)
+            for name, layer in scaled.items():  # The copy took only the values of the scales.
+                vars(model.get_submodule(name)).update(w_std=layer.w_std, b_std=layer.b_std)
         checks.require_no_batch_statistics(model)
         plain = output is None and is_plain(model)
         if not plain:
@@ -95,16 +97,6 @@ def prepare(
             _require_sound_graph(f, x.detach(), originals, by_weights=differentiable)
         with torch.set_grad_enabled(graph):
             yield f
-
-
-def _scales(model: nn.Module) -> dict[tuple[str, str], Tensor]:
-    """Return each scale of a `Dense` or `Conv` that is a tensor, by its layer's name and its own."""
-    return {
-        (name, attribute): scale
-        for name, layer in model.named_modules()
-        for attribute in ("w_std", "b_std")
-        if isinstance(layer, Dense | Conv) and isinstance(scale := vars(layer)[attribute], Tensor)
-    }
 
 
 def _require_sound_graph(f: PreparedModel, x: Batch, old: Originals, *, by_weights: bool) -> None:
