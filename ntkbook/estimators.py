@@ -9,7 +9,7 @@ import torch
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import gen_batches
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from ntkbook._engine.inputs import Data, as_tensor, require_memory, require_positive
@@ -83,11 +83,7 @@ class _KernelMachine(BaseEstimator):
 def _as_weights(sample_weight: Data | None, n: int) -> np.ndarray:
     if sample_weight is None:
         return np.ones(n)
-    weights = check_array(
-        sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
-    )
-    if weights.shape != (n,):
-        raise ValueError(f"sample_weight has shape {weights.shape}, where ({n},) is needed.")
+    weights = as_tensor(sample_weight, "sample_weight", dtype=torch.float64, shape=(n,)).numpy()
     if weights.min() < 0 or not weights.any():
         raise ValueError("No sample_weight may be negative, and not all weights may be zero.")
     return weights

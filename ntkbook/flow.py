@@ -187,7 +187,6 @@ class GradientFlow:
                 "The start is a zero-mean process: use an (n, n) kernel and no f0_train."
             )
         test = gram.as_cross_kernel(k_test_train, "k_test_train", self._like) @ self._modes.vectors
-        prior, n = inputs.as_tensor(k_test, name, keep_graph=True).to(test), len(test)
-        return test, inputs.as_shape(
-            prior.diagonal() if prior.shape == (n, n) else prior, name, (n,)
-        )
+        prior = inputs.as_tensor(k_test, name, keep_graph=True).to(test)
+        prior = prior.diagonal() if prior.shape == (len(test), len(test)) else prior
+        return test, inputs.as_shape(prior, name, (len(test),))

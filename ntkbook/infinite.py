@@ -11,13 +11,12 @@ engine cuts the result into tiles and runs these rules on each. A method that en
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from ntkbook._engine.inputs import Data
-from ntkbook._engine.limit import closed_forms, linear
+from ntkbook._engine.limit import closed_forms, hermite, linear
 from ntkbook._engine.limit.kernel import limit_kernel
 from ntkbook._engine.limit.pair import Expectations, Formulas, NoLimitError, Pair, with_vjp
 from ntkbook._engine.limit.tile import TileState, multiply_add, rule, separate, spare
@@ -74,19 +73,8 @@ class Tile(TileState):
         self.nngp = values
         if self.ntk is not None and slopes is not None:
             self.ntk = torch.mul(slopes, self.ntk, out=spare(self.ntk))
-        self.record_activation(layer, pair, slopes, expectations, stretched)
-
-    def activate(
-        self, layer: nn.Module, moments: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-    ) -> None:
-        """Apply the rule of a pointwise activation ψ. Autograd differentiates it, if a gradient is wanted.
-
-        Args:
-            layer: The activation.
-            moments: Maps the covariance of a Gaussian pair (z, z′), the variance of z and the variance
-                of z′ to E[ψ(z) ψ(z′)] and E[ψ̇(z) ψ̇(z′)]. The three tensors broadcast.
-        """
-        self.activate_with(layer, closed_forms.from_moments(layer, moments))
+        stretched = stretched or hermite.formulas(layer, stretched=True)
+        self.record_activation(pair, slopes, expectations, stretched)
 
 
 @rule(nn.Sequential)

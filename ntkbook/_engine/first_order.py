@@ -56,28 +56,19 @@ class _Value(torch.autograd.Function):
         ctx.save_for_backward(*inputs[2:])
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Gradient.apply(ctx.rule, grad, *ctx.saved_tensors)
-
-
-class _Gradient(torch.autograd.Function):
-    @staticmethod
-    def forward(vjp: Vjp, grad: Tensor, *inputs: Tensor) -> Any:
-        return tuple(vjp(grad))
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        """The gradient is such a function in its turn, of the same inputs, and its own gradient is an error."""
+        inputs = grads[0], *ctx.saved_tensors
+        return None, None, *_Value.apply(lambda grad, *_: tuple(ctx.rule(grad)), _refuse, *inputs)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        pass
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError(
-            "ntkbook's kernels have first derivatives only; take finite differences of the gradient."
-        )
-
-    @staticmethod
-    def vmap(info: Any, dims: Any, vjp: Vjp, grad: Tensor, *inputs: Tensor) -> Any:
+    def vmap(info: Any, dims: Any, forward: Any, vjp: Vjp, grad: Tensor, *inputs: Tensor) -> Any:
         """Serve `torch.func.jacrev`, one row of the Jacobian at a time."""
-        rows = [_Gradient.apply(vjp, row, *inputs) for row in grad.unbind(dims[1])]
-        grads = tuple(None if g[0] is None else torch.stack(g) for g in zip(*rows, strict=True))
-        return grads, 0
+        rows = [_Value.apply(forward, vjp, row, *inputs) for row in grad.unbind(dims[2])]
+        return tuple(None if g[0] is None else torch.stack(g) for g in zip(*rows, strict=True)), 0
+
+
+def _refuse(grad: Tensor) -> NoReturn:
+    raise NotImplementedError(
+        "ntkbook's kernels have first derivatives only; take finite differences of the gradient."
+    )

@@ -166,12 +166,11 @@ def as_count(value: float, name: str, *, or_zero: bool = False) -> int:
 
 def as_setting(value: Setting, name: str, *, or_zero: bool = False) -> Setting:
     """Return a positive setting as a float or, if it is a tensor, as one with no axes that keeps its graph."""
-    if not isinstance(value, Tensor):
-        require_positive(value, name, or_zero=or_zero)
-        return float(value)
-    if value.numel() != 1:
+    if isinstance(value, Tensor) and value.numel() != 1:
         raise ValueError(f"{name} has shape {tuple(value.shape)}; it must be one number.")
-    require_positive(value.item(), name, or_zero=or_zero)
+    require_positive(as_number(value), name, or_zero=or_zero)
+    if not isinstance(value, Tensor):
+        return float(value)
     return value.reshape(()) if value.ndim else value
 
 

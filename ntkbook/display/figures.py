@@ -50,10 +50,8 @@ def render(fig: Figure, salt: str) -> str:
     file = io.StringIO()
     with plt.rc_context({"svg.hashsalt": salt, "svg.fonttype": "path"}):
         fig.savefig(file, format="svg", dpi=RASTER_DPI)
-    svg = file.getvalue()
-    svg = re.sub(
-        r"<(metadata|style)\b.*?</\1>|<!--.*?-->", "", svg[svg.index("<svg") :], flags=re.S
-    )
+    svg = "<svg" + file.getvalue().partition("<svg")[2]
+    svg = re.sub(r"<(metadata|style)\b.*?</\1>|<!--.*?-->", "", svg, flags=re.S)
     svg = re.sub(r'<g id="(?!ntk-)[^"]*"', "<g", svg)
     svg = re.sub(r' [dxy]="[^"]*"', lambda found: re.sub(r"(\.\d\d)\d+", r"\1", found[0]), svg)
     svg = re.sub(r"\s+", " ", svg).replace("> <", "><")

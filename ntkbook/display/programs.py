@@ -51,9 +51,7 @@ POINTWISE = {
     "logical_xor": "!a != !b",
 }
 CASTS = {torch.bool: "a != 0", torch.float32: "a"}
-REDUCTIONS = {"amax": "max", "amin": "min"} | {
-    name: name for name in ["sum", "prod", "max", "min", "any", "argmax", "argmin"]
-}
+REDUCTIONS = "sum prod max min amax amin any argmax argmin"
 VIEWS = "alias detach diagonal expand permute select slice split_with_sizes squeeze unsqueeze"
 COPIES = "clone copy _to_copy lift_fresh_copy view _unsafe_view"
 FACTORIES = "arange empty empty_permuted empty_strided full full_like linspace logspace scalar_tensor triu_indices"
@@ -193,10 +191,10 @@ class _Program:
             low = -math.inf if given["min"] is None else given["min"]
             high = math.inf if given["max"] is None else given["max"]
             return self.map("a < b ? Math.min(b, c) : a > c ? c : a", [x, low, high], shape)
-        if name in REDUCTIONS and "other" not in given:
+        if name in REDUCTIONS.split() and "other" not in given:
             dim = given.get("dim")
             axes = [dim] if isinstance(dim, int) else dim or list(range(x.layout.ndim))
-            return self.along(REDUCTIONS[name], x, axes if x.layout.ndim else [], shape)[0]
+            return self.along(name.replace("am", "m"), x, axes if x.layout.ndim else [], shape)[0]
         return self._rearrange(name, args, given, shape) or self._algebra(name, args, given, shape)
 
     def _rearrange(self, name: str, args: Any, given: dict[str, Any], shape: Any) -> Any:

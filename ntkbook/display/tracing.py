@@ -74,7 +74,7 @@ def _rewrites() -> dict[Any, Callable[..., Any]]:
         aten.var.correction: _variance,
         aten.max.dim: lambda x, *where: (x.amax(*where), x.argmax(*where)),
         aten.min.dim: lambda x, *where: (x.amin(*where), x.argmin(*where)),
-        torch_private.CDIST: _distances,
+        torch_private.CDIST: lambda a, b, p, _: (a.unsqueeze(-2) - b.unsqueeze(-3)).norm(p, -1),
         aten.index.Tensor: _index,
         aten.index_select.default: lambda x, dim, at: _index(x, [None] * (dim % x.ndim) + [at]),
         aten.gather.default: _gather,
@@ -100,10 +100,6 @@ def _mean(x: Tensor, dim: Any, keepdim: bool) -> Tensor:
 def _variance(x: Tensor, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Tensor:
     total = (x - _mean(x, dim, True)).square().sum(dim, keepdim)
     return total / (x.numel() / total.numel() - (1 if correction is None else correction))
-
-
-def _distances(a: Tensor, b: Tensor, p: float, mode: int | None) -> Tensor:
-    return torch.linalg.vector_norm(a[..., None, :] - b[..., None, :, :], p, -1)
 
 
 def _index(x: Tensor, indices: list[Any]) -> Tensor:

@@ -10,7 +10,6 @@ from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 
 @dataclass(frozen=True)
@@ -95,9 +94,11 @@ def summed(terms: list[Part], shape: torch.Size) -> dict[str, Part]:
     # Every row meets every other, so the uses of a matrix and of its transpose count together.
     rows = sum(part.rows for kind, part in parts.items() if "tokens" not in kind)
     tokens = sum(part.rows for part in parts.values()) - rows
-    if not wholes and all(
-        worth_factoring(count, shape[0], shape[1:].numel(), tokens=are_tokens)
-        for count, are_tokens in [(rows, False), (tokens, True)]
+    sizes = shape[:1].numel(), shape[1:].numel()
+    if (
+        not wholes
+        and worth_factoring(rows, *sizes)
+        and worth_factoring(tokens, *sizes, tokens=True)
     ):
         return dict(parts)
     first, *rest = (*wholes, *(part.expand(shape.numel()) for part in parts.values()))
@@ -107,21 +108,19 @@ def summed(terms: list[Part], shape: torch.Size) -> dict[str, Part]:
 def place(block: Gradients, n: int, samples: slice, found: Gradients) -> None:
     """Write the gradients of some samples into those of `n`. Whatever they did not use stays zero."""
 
-    def zeros(like: Tensor) -> Tensor:
-        return like.new_zeros(n, *like.shape[1:])
+    def placed(held: Tensor | None, part: Tensor) -> Tensor:
+        if held is None or held.shape[1] < part.shape[1]:  # These samples have the most rows yet.
+            old, held = held, part.new_zeros(n, *part.shape[1:])
+            if old is not None:
+                held[:, : old.shape[1]] = old
+        held[samples, : part.shape[1]] = part
+        return held
 
     for key, part in found.items():
         held: Any = block.get(key)
         if isinstance(part, Tensor):
-            held = zeros(part) if held is None else held
-            held[samples] = part
+            block[key] = placed(held, part)
         else:
-            if held is None:
-                held = Outer(zeros(part.inputs), zeros(part.grad_outputs), part.inputs_first)
-            elif (more := part.rows - held.rows) > 0:
-                factors = held.inputs, held.grad_outputs
-                a, b = (functional.pad(t, (0, 0) * (t.ndim - 2) + (0, more)) for t in factors)
-                held = Outer(a, b, held.inputs_first)
-            held.inputs[samples, : part.rows] = part.inputs
-            held.grad_outputs[samples, : part.rows] = part.grad_outputs
-        block[key] = held
+            inputs = placed(held and held.inputs, part.inputs)
+            grad_outputs = placed(held and held.grad_outputs, part.grad_outputs)
+            block[key] = Outer(inputs, grad_outputs, part.inputs_first)

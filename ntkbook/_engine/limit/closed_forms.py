@@ -5,13 +5,12 @@ are q and q′, and their covariance is k = s s′ cos θ.
 """
 
 import math
-from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
 
 from ntkbook._engine.limit import hermite
-from ntkbook._engine.limit.pair import Expectations, Formulas, Gradients, NoLimitError, Pair
+from ntkbook._engine.limit.pair import Expectations, Formulas, Gradients, Pair
 from ntkbook._engine.limit.tile import TileState, multiply_add, rule, spare
 
 
@@ -80,19 +79,3 @@ def _gelu(pair: Pair) -> Expectations:
 @rule(nn.GELU)
 def gelu(layer: nn.GELU, tile: TileState) -> None:
     tile.activate_with(layer, _gelu if layer.approximate == "none" else hermite.formulas(layer))
-
-
-def from_moments(
-    layer: nn.Module, moments: Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
-) -> Formulas:
-    """Return the formulas that a user wrote as a function of k, q and q′, which may overwrite k."""
-
-    def expectations(pair: Pair) -> Expectations:
-        value, slope = moments(pair.k.clone() if pair.scratch is None else pair.k, pair.q1, pair.q2)
-        if pair.k.requires_grad and not value.requires_grad:
-            raise NoLimitError(
-                f"The rule of {type(layer).__name__} cannot be differentiated; write it in torch operations."
-            )
-        return value, slope
-
-    return expectations

@@ -10,7 +10,6 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -126,9 +125,10 @@ def _series(
     function: nn.Module, orders: int, stretched: bool, length: int, std: Tensor, probes: int
 ) -> list[Tensor] | None:
     """Return each derivative's even and odd coefficients, (terms, samples), or None if `length` is too short."""
-    grid, step = _grid(length, std.device), PROBES // probes
     tolerance = max(TOLERANCES[length], GRADIENT_TOLERANCE if orders > 2 else 0)
-    points = torch.cat([grid.nodes, grid.probes[step // 2 :: step]])
+    points, polynomials, root_weights = _grid(length, std.device)
+    nodes, step = len(root_weights), PROBES // probes
+    points = torch.cat([points[:nodes], points[chosen := slice(nodes + step // 2, None, step)]])
     require_memory((2 * orders, length, len(std)), std.device, "The activation's series")
     terms = std.new_empty(orders, length, len(std))
     # The largest share of a sample's energy that each term holds.
@@ -137,10 +137,10 @@ def _series(
         values = derivatives(function, points[:, None] * std[part], orders, stretched)
         if values is None:
             return None
-        weighted = values[:, :-probes].mul_(grid.root_weights[:, None])
-        terms[..., part] = series = grid.basis @ weighted
+        weighted = values[:, :nodes].mul_(root_weights[:, None])
+        terms[..., part] = series = polynomials[:, :nodes] @ weighted
         # A fast wave can look like a slow one at evenly spaced nodes, but not between them as well.
-        between = (grid.probe_basis[step // 2 :: step] @ series - values[:, -probes:]).square_()
+        between = (polynomials[:, chosen].mT @ series - values[:, nodes:]).square_()
         energy, kept = weighted.square_().sum(1, keepdim=True), series.square_()
         # Energy at the ends of the grid means that the function outgrows the Gaussian.
         missed = energy - kept.sum(1, keepdim=True) + weighted[:, :1] + weighted[:, -1:]
@@ -156,16 +156,13 @@ def _series(
     return [terms[order, odd::2][: counts[order][odd]].clone() for order, odd in pairs]
 
 
-class _Grid(NamedTuple):
-    nodes: Tensor  # Those of the trapezoid rule.
-    root_weights: Tensor  # The roots of the nodes' Gaussian weights.
-    basis: Tensor  # The polynomials at the nodes, times those roots: (length, nodes).
-    probes: Tensor  # Gaussian quantiles, which fall between the nodes.
-    probe_basis: Tensor  # The polynomials at the probes: (probes, length).
-
-
 @functools.cache
-def _grid(length: int, device: torch.device) -> _Grid:
+def _grid(length: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Return points, the polynomials there, (length, points), and the roots of the nodes' Gaussian weights.
+
+    The points are the nodes of the trapezoid rule, where the polynomials are multiplied by those roots, and then
+    the probes: Gaussian quantiles, which fall between the nodes.
+    """
     half = math.ceil(8 * math.sqrt(length))  # About four nodes to each wave of the last polynomial.
     nodes = torch.linspace(-12, 12, 2 * half + 1, dtype=torch.float64, device=device)
     quantiles = (torch.arange(PROBES, dtype=torch.float64, device=device) + 0.382) / PROBES
@@ -175,6 +172,4 @@ def _grid(length: int, device: torch.device) -> _Grid:
     rows.append(points * rows[0])
     for k in range(2, length):
         rows.append((points * rows[-1] - math.sqrt(k - 1) * rows[-2]) / math.sqrt(k))
-    table = torch.stack(rows)
-    basis, probe_basis = table[:, :-PROBES].contiguous(), table[:, -PROBES:].mT.contiguous()
-    return _Grid(nodes, root_weights, basis, points[-PROBES:], probe_basis)
+    return points, torch.stack(rows), root_weights

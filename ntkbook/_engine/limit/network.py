@@ -50,13 +50,10 @@ class Network:
 
     def snapshot(self, values: Sequence[Tensor]) -> "Network":
         """Return a copy that later changes to the model cannot reach, with these values as its `tensor_scales`."""
-        new = dict(zip(map(id, self.tensor_scales()), values, strict=True))
-        scales = {
-            layer: s._replace(
-                weight=new.get(id(s.weight), s.weight), bias=new.get(id(s.bias), s.bias)
-            )
-            for layer, s in self.scales.items()
-        }
+        new, scales = iter(values), {}
+        for layer, s in self.scales.items():
+            weight, bias = (next(new) if isinstance(v, Tensor) else v for v in (s.weight, s.bias))
+            scales[layer] = s._replace(weight=weight, bias=bias)
         shared = {id(layer): layer for layer in scales}  # Their weights are not read again.
         return replace(self, scales=scales, layers=copy.deepcopy(self.layers, shared))
 

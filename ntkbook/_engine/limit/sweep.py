@@ -96,7 +96,8 @@ class Sweep:
         x1, x2 = self.batches[0], self.batches[-1]
         start = 0 if self.symmetric else len(x1)
         lookup = Lookup(self.table, rows, slice(start + columns.start, start + columns.stop))
-        lookup.constant = [not (x.requires_grad or self.trains_scales) for x in (x1, x2)]
+        if any(self.wanted) and not self.trains_scales:
+            lookup.constant = not x1.requires_grad, not x2.requires_grad
         left, right = _samples(x1, rows), _samples(x2, columns)
         return self.network.run(left.to(self.table.dtype), right.to(self.table.dtype), lookup)
 
@@ -114,9 +115,8 @@ class Sweep:
         budget = CPU_TILE_BYTES if self.device.type == "cpu" else ACCELERATOR_TILE_BYTES
         shrink = 2 + len(self.table.variances) // 8 if with_graph else 1
         pairs = budget // (shrink * self.table.dtype.itemsize * network.entries)
-        return (
-            1 if pairs < 8 else pairs
-        )  # A pair of large images goes alone, and loops over its pixels.
+        # A pair of large images goes alone, and loops over its pixels.
+        return 1 if pairs < 8 else pairs
 
     def _runs(self, network: Network, *, with_graph: bool) -> Iterator[tuple[Tensor, slice]]:
         """Yield as many samples at a time as fill a tile against themselves, with their place in the table."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ntkbook._engine.inputs import Setting
 from ntkbook._engine.limit import hermite
-from ntkbook._engine.limit.pair import Formulas, NoLimitError, Pair
+from ntkbook._engine.limit.pair import Expectations, Formulas, NoLimitError, Pair
 from ntkbook._engine.limit.scales import Scales
 
 LayerRule: TypeAlias = Callable[[Any, Any], None]
@@ -127,6 +127,26 @@ class TileState(ABC):
         if pixel_axes is not None:
             self.pixel_axes = pixel_axes
 
+    def activate(self, layer: nn.Module, moments: Callable[..., tuple[Tensor, Tensor]]) -> None:
+        """Apply the rule of a pointwise activation ψ. Autograd differentiates it, if a gradient is wanted.
+
+        Args:
+            layer: The activation.
+            moments: Maps the covariance of a Gaussian pair (z, z′), the variance of z and the variance
+                of z′ to E[ψ(z) ψ(z′)] and E[ψ̇(z) ψ̇(z′)]. The three tensors broadcast.
+        """
+
+        def expectations(pair: Pair) -> Expectations:
+            k = pair.k.clone() if pair.scratch is None else pair.k  # The rule may overwrite it.
+            value, slope = moments(k, pair.q1, pair.q2)
+            if k.requires_grad and not value.requires_grad:
+                raise NoLimitError(
+                    f"The rule of {type(layer).__name__} cannot be differentiated; write it in torch operations."
+                )
+            return value, slope
+
+        self.activate_with(layer, expectations)
+
     @abstractmethod
     def activate_with(
         self, layer: nn.Module, expectations: Formulas, *, stretched: Formulas | None = None
@@ -151,21 +171,14 @@ class TileState(ABC):
         return pair
 
     def record_activation(
-        self,
-        layer: nn.Module,
-        pair: Pair,
-        slope: Tensor | None,
-        expectations: Formulas,
-        stretched: Formulas | None,
+        self, pair: Pair, slope: Tensor | None, expectations: Formulas, stretched: Formulas
     ) -> None:
         """Do what a LayerNorm before or after an activation needs of it.
 
-        `stretched` gives the expectations of z ψ̇(z), the derivative of ψ(γ z) by a gain γ. The default sums
-        its Hermite series.
+        `stretched` gives the expectations of z ψ̇(z), the derivative of ψ(γ z) by a gain γ.
         """
         if self.gains == "here" and self.ntk is not None and slope is not None:
             # A gain's gradient is z, which is not independent of ψ̇(z) as the other gradients are.
-            stretched = stretched or hermite.formulas(layer, stretched=True)
             exact, _ = stretched(replace(pair, wants_slope=False))
             self.ntk = self.ntk + self.on_same_pixel(exact - slope * pair.k)
         self.gaussian, self.independent, self.gains = False, False, "none"

@@ -9,10 +9,11 @@ A forecast multiplies one call's kernel by the inverse of another's, which can b
 So the model alone fixes the sample, and an input is always sampled or never: other inputs can only get it refused.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from functools import lru_cache, partial, reduce
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -32,6 +33,7 @@ UNIFORM = -1.2  # Laws are told by their excess kurtosis, which is zero for the 
 PROBES = 64
 FEW_FEATURES = 128
 NEARLY_GAUSSIAN = 0.07  # A kurtosis κ changes an activation's expectations by at most κ / 8.
+_Both: TypeAlias = tuple[float, float]  # Something of the weights, and the same of the biases.
 
 
 def honour_law(model: nn.Module, network: Network, batches: list[Tensor]) -> Network:
@@ -54,7 +56,7 @@ def honour_law(model: nn.Module, network: Network, batches: list[Tensor]) -> Net
 
     if able and dominated.all() and scales.inputs < torch.quasirandom.SobolEngine.MAXDIM:
         norms = [layer.eps for layer in rest[:index] if isinstance(layer, nn.LayerNorm)]
-        factors = functools.partial(_factors, variances, norms)
+        factors = partial(_factors, variances, norms)
         size = 2**14 if scales.inputs <= 2 else 2**16
         if always and scales.inputs > 32 and not isinstance(activation, nn.ReLU | nn.LeakyReLU):
             size = 2**18  # Where an activation saturates, only a few points see its slope.
@@ -79,7 +81,7 @@ def honour_law(model: nn.Module, network: Network, batches: list[Tensor]) -> Net
     )
 
 
-def _read_laws(layer: nn.Linear | nn.Conv2d) -> tuple[float, float]:
+def _read_laws(layer: nn.Linear | nn.Conv2d) -> _Both:
     """Return the laws of the weights and of the biases. A small layer could be either, and takes the default."""
     bound = layer.weight[0].numel() ** -0.5  # PyTorch draws both between ±bound.
 
@@ -105,12 +107,7 @@ def _read_laws(layer: nn.Linear | nn.Conv2d) -> tuple[float, float]:
     return weights, law(layer.bias, weights, 128)
 
 
-def _kurtosis(
-    layer: nn.Linear | nn.Conv2d,
-    x: Tensor,
-    variances: tuple[float, float],
-    laws: tuple[float, float],
-) -> Tensor:
+def _kurtosis(layer: Any, x: Tensor, variances: _Both, laws: _Both) -> Tensor:
     """Return the absolute excess kurtosis of each sample's pre-activation: its root mean square over pixels."""
 
     def total(terms: Tensor) -> Tensor:
@@ -126,8 +123,8 @@ def _kurtosis(
     return kurtosis.reshape(len(x), -1).square().mean(1).sqrt()
 
 
-@functools.lru_cache(maxsize=1)
-def _sobol(features: int, laws: tuple[float, float], size: int) -> Tensor:
+@lru_cache(maxsize=1)
+def _sobol(features: int, laws: _Both, size: int) -> Tensor:
     """Return rows of one bias and then the weights, with unit variance."""
     require_memory((3, size, features), torch.device("cpu"), "The sample of weights")
     with torch.inference_mode(False):
@@ -135,12 +132,11 @@ def _sobol(features: int, laws: tuple[float, float], size: int) -> Tensor:
         # The engine works out its first point in the default dtype, so take its second block of points.
         points = engine.fast_forward(size).draw(size, dtype=torch.float64).add_(2**-31)
         parts = zip(points.split([1, features], 1), reversed(laws), strict=True)
-        return torch.cat(
-            [(u - 0.5) * 12**0.5 if law else torch.special.ndtri(u) for u, law in parts], 1
-        )
+        columns = [(u - 0.5) * 12**0.5 if law else torch.special.ndtri(u) for u, law in parts]
+        return torch.cat(columns, 1)
 
 
-def _factors(variances: tuple[float, float], norms: list[float], x: Tensor) -> Tensor:
+def _factors(variances: _Both, norms: list[float], x: Tensor) -> Tensor:
     """Return the rows a for which z = aᵀw, through any LayerNorm, given a point w of the sample."""
     w_std, b_std = map(math.sqrt, variances)
     a = functional.pad(w_std * x.double(), (1, 0), value=b_std)
@@ -184,13 +180,13 @@ def _sampled(layer: _Sampled, tile: TileState) -> None:
         return f[0].square().sum(2)[:, None] if left is None else f[0] @ f[1].mT
 
     def mean(total: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        terms = (recomputed(functools.partial(total, w), *inputs) for w in parts)
-        return functools.reduce(torch.add, terms) / len(sample)
+        terms = (recomputed(partial(total, w), *inputs) for w in parts)
+        return reduce(torch.add, terms) / len(sample)
 
     def expectations(pair: Pair, stretched: bool = False) -> Expectations:
         if not (kinked or isinstance(function, Erf | nn.GELU)):
             hermite.coefficients(function, pair)  # It refuses a function with other corners.
-        value, slope = mean(functools.partial(products, stretched), *sides)
+        value, slope = mean(partial(products, stretched), *sides)
         *_, theta = polar(pair)
         lost = (math.pi / 2 - theta - (theta.cos() / (1 + blur**2)).asin()) / math.tau
         return value.to(dtype), (slope + jump**2 * lost).to(dtype)
@@ -200,13 +196,11 @@ def _sampled(layer: _Sampled, tile: TileState) -> None:
         rows = means[0][None] if left is None else means[0][:, None]
         return (rows * means[-1]).to(dtype)
 
-    tile.activate_with(
-        function, expectations, stretched=functools.partial(expectations, stretched=True)
-    )
+    tile.activate_with(function, expectations, stretched=partial(expectations, stretched=True))
     tile.mean_product, tile.rounding = mean_product, 64 if dtype == torch.float64 else 6
 
 
 def _pointwise(function: nn.Module, stretched: bool, z: Tensor) -> Tensor:
     """Return ψ(z) and ψ̇(z), stacked, with a gradient."""
-    rows: Callable = functools.partial(hermite.derivatives, function, z, stretched=stretched)
+    rows: Callable = partial(hermite.derivatives, function, z, stretched=stretched)
     return custom_vjp(lambda: rows(2), lambda grad: [(grad * rows(3)[1:]).sum(0)], z)

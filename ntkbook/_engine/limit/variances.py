@@ -4,7 +4,6 @@ A first pass sends every sample against itself through the same rules as the til
 variances that the rules ask about. Rules ask in the same order on every pass, so a count is the key.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -41,7 +40,7 @@ class Lookup:
     table: Table
     rows: slice | None
     columns: slice
-    constant: Sequence[bool] = (False, False)
+    constant: tuple[bool, bool] = (False, False)
     served: list[Tensor] = field(default_factory=list)
 
     def pair(self, tile: TileState) -> Pair:
@@ -73,10 +72,9 @@ class Lookup:
             if index == len(table.variances):
                 table.variances.append(require_finite(q, _OVERFLOW))
         else:
-            sides = zip(cut(q := table.variances[index]), self.constant, strict=True)
-            q1, q2 = (
-                (v.detach() if fixed and v.requires_grad else v).to(dtype) for v, fixed in sides
-            )
+            q1, q2 = cut(q := table.variances[index])
+            q1 = (q1.detach() if self.constant[0] else q1).to(dtype)
+            q2 = (q2.detach() if self.constant[1] else q2).to(dtype)
         self.served.append(q)
         rounding, wants_slope = tile.rounding * torch.finfo(dtype).eps, tile.ntk is not None
         return Pair(tile.nngp, q1, q2, per_sample, rounding, wants_slope, tile.depth)
