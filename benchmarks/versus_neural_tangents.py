@@ -18,6 +18,7 @@ from ntkbook import Conv, Dense, Erf, empirical_ntk_blocks, infinite_ntk, mlp
 # The other methods hold a Jacobian of several GB for the wide dense networks, and are far slower there.
 STRUCTURED = ("STRUCTURED_DERIVATIVES",)
 BOTH = (*STRUCTURED, "JACOBIAN_CONTRACTION")
+SHORT, ROUNDS = 0.2, 9  # A row on which the peer takes under so many seconds gets so many rounds.
 
 
 @dataclass(frozen=True)
@@ -149,9 +150,6 @@ def compare(case: Case, jobs: IO[bytes], answers: IO[bytes]) -> None:
         "methods": case.methods,
         "weights": None if weights is None else weights.numpy(),
     }
-    Pickler(jobs).dump(job)
-    jobs.flush()
-    peer_seconds, peer_kernel = pickle.load(answers)
 
     def kernel() -> Tensor:
         if case.methods:
@@ -162,7 +160,15 @@ def compare(case: Case, jobs: IO[bytes], answers: IO[bytes]) -> None:
         x = x1.detach().requires_grad_()
         return torch.autograd.grad(infinite_ntk(case.model, x, x2, dtype=case.dtype), x, weights)[0]
 
-    seconds, ours = measure(gradient if case.gradient else kernel)
+    # The machine's load drifts by more than a short call can average out, so those take turns several times.
+    rounds: list[tuple[float, float]] = []
+    while not rounds or (rounds[0][0] < SHORT and len(rounds) < ROUNDS):
+        Pickler(jobs).dump(job)
+        jobs.flush()
+        peer_seconds, peer_kernel = pickle.load(answers)
+        seconds, ours = measure(gradient if case.gradient else kernel)
+        rounds.append((peer_seconds, seconds))
+    peer_seconds, seconds = np.median(rounds, axis=0)
     cost = [f"{seconds / measure(kernel, seconds=0.5)[0]:.1f}×"] if case.gradient else []
     gap = float(np.abs(ours.numpy() - peer_kernel).max() / np.abs(peer_kernel).max())
     # The peer's 50-point rule for tanh, and its float32 arccos near the diagonal, keep about three digits.
