@@ -2,6 +2,7 @@
 
 import copy
 import math
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -21,20 +22,15 @@ from ntkbook.layers import mlp
 RIDGE_GRID = np.logspace(-7, 3, 41)  # In units of the weighted kernel's mean diagonal.
 
 
+@dataclass(kw_only=True, eq=False, repr=False)
 class _KernelMachine(BaseEstimator):
     """What the classifier and the regressor share."""
 
-    def __init__(
-        self,
-        *,
-        depth: int = 2,
-        w_std: float = math.sqrt(2),
-        b_std: float = 0.1,
-        ridge: float | None = None,
-        model: nn.Module | None = None,
-    ) -> None:
-        self.depth, self.w_std, self.b_std = depth, w_std, b_std
-        self.ridge, self.model = ridge, model
+    depth: int = 2
+    w_std: float = math.sqrt(2)
+    b_std: float = 0.1
+    ridge: float | None = None
+    model: nn.Module | None = None
 
     @torch.no_grad()
     def _fit(self, x: np.ndarray, targets: np.ndarray, sample_weight: Data | None) -> Self:
