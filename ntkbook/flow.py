@@ -54,7 +54,7 @@ class GradientFlow:
         gram.require_match(y, "y_train", kernel)
         self._shape, self._starts_at_zero = y.shape, f0_train is None
         self._modes = Modes(kernel, ridge)
-        self.eigenvalues = self._modes.eigenvalues()
+        self.eigenvalues = self._modes.values
         # The first residual, f₀ − y, with one column for each output.
         u0 = self._initial_outputs(f0_train, "f0_train", len(y)) - y
         self._u0 = u0.reshape(len(self.eigenvalues), -1)
@@ -117,7 +117,7 @@ class GradientFlow:
             )
         u0 = self._modes.vectors.mT @ self._u0
         # The bracket is zero, and carries the gradient to the kernel.
-        variances = self._modes.rates + (self.eigenvalues - self._modes.values)
+        variances = self._modes.rates + (self.eigenvalues - self.eigenvalues.detach())
         log_det = (math.tau * variances).log().sum()
         return -0.5 * ((u0 * self._g(math.inf, u0)).sum() + u0.shape[1] * log_det)
 

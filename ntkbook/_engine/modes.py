@@ -22,8 +22,8 @@ class Modes:
     Attributes:
         vectors: Q, with no gradient.
         resolved: Whether each λ + ρ is above rounding. The other modes are never learned.
-        values: Λ, largest first, with no gradient.
-        rates: λ + ρ, or 1 for a mode that is not resolved.
+        values: Λ, largest first, with its gradient.
+        rates: λ + ρ, or 1 for a mode that is not resolved, with no gradient to the kernel.
         change: Qᵀ dK Q, or None if the kernel wants no gradient.
     """
 
@@ -48,6 +48,7 @@ class Modes:
             dk = first_order(torch.clone, lambda grad: [grad.clone()], matrix) - matrix.detach()
             change = self.vectors.mT @ dk.double() @ self.vectors
             self.change = (change + change.mT) / 2
+            self.values = self.values + change.diagonal()
         if eps > math.ulp(1) and not self.resolved.all():
             warnings.warn(
                 f"{(~self.resolved).sum().item()} of {len(values)} eigenvalues of k_train are lost in the "
@@ -55,21 +56,17 @@ class Modes:
                 stacklevel=3,
             )
 
-    def eigenvalues(self) -> Tensor:
-        """Return Λ with its gradient."""
-        return self.values if self.change is None else self.values + self.change.diagonal()
-
     def eigenvectors(self) -> Tensor:
         """Return Q with its gradient."""
         if self.change is None:
             return self.vectors
-        gaps = self.values - self.values[:, None]
+        gaps = (self.values - self.values[:, None]).detach()
         apart = gaps.abs() > 1e-12 * self.values[0]  # Within one eigenspace, any basis will do.
         return self.vectors + self.vectors @ (self.change / gaps.where(apart, math.inf))
 
     def times_kernel(self, vectors: Tensor) -> Tensor:
         """Return K vectors, in the basis of modes."""
-        product = self.values[:, None] * vectors
+        product = self.values.detach()[:, None] * vectors
         return product if self.change is None else product + self.change @ vectors
 
     def with_gradient(self, gained: Tensor, times: Tensor, vectors: Tensor) -> Tensor:
