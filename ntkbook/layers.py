@@ -97,9 +97,8 @@ class Conv(_Affine):
         require_positive(min(self.padding), "padding", or_zero=True)
 
     def forward(self, x: Tensor) -> Tensor:
-        return functional.conv2d(
-            self.scale * x, self.weight, self.b_std * self.bias, self.stride, self.padding
-        )
+        bias = self.b_std * self.bias
+        return functional.conv2d(self.scale * x, self.weight, bias, self.stride, self.padding)
 
     def extra_repr(self) -> str:
         return (

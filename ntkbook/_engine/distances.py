@@ -22,7 +22,6 @@ def squared_distances(a: Tensor, b: Tensor, unit: Setting) -> Tensor:
     squares = (left_squares + right_squares).addmm_(left, right.mT, alpha=-2)
     # A pair above this floor has lost no more than about four of its sixteen digits.
     close = (squares < 1e-4 * left_squares).nonzero()
-    for pairs in close.split(math.ceil(2**22 / a.shape[1])):
-        i, j = pairs.unbind(1)
+    for i, j in close.mT.split(math.ceil(2**22 / a.shape[1]), dim=1):
         squares[i, j] = ((a[i] - b[j]) / unit).square().sum(1)
     return squares
