@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ntkbook._engine import gram, inputs
 from ntkbook._engine.inputs import Data, Setting
-from ntkbook._engine.losses import matched, require_pairing
+from ntkbook._engine.losses import Matched, require_pairing
 from ntkbook._engine.progress import progress
 from ntkbook.training import squared_loss
 
@@ -58,7 +58,7 @@ def kernel_descent(
     y = y.double() if y.is_floating_point() or loss is squared_loss else y.long()
     if len(y) != len(kernel):
         raise ValueError(f"y_train has {len(y)} samples and k_train has {len(kernel)}.")
-    loss = loss if loss is squared_loss else matched(loss)
+    loss = loss if loss is squared_loss else Matched()(loss)
     if f0_train is None:
         shape = _output_shape(kernel, y, loss)
         f0_train, f0_test = (k.new_zeros(len(k), *shape) for k in (kernel, cross))

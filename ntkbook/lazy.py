@@ -52,7 +52,6 @@ class Linearized(nn.Module):
             )
         self.start = nn.Module()
         for i, tensor in enumerate([*self._copy[0].parameters(), *self._copy[0].buffers()]):
-            tensor.grad = None
             self.start.register_buffer(str(i), tensor.data)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -69,7 +68,7 @@ class Linearized(nn.Module):
             through_x = training and any(tensor.requires_grad for tensor in x.tensors)
             with torch.set_grad_enabled(through_x):
                 steps = [now - start.detach() for now, start in zip(w, w0, strict=True)]  # w − w₀
-            if self._unchecked:
+            if self._unchecked is not None:
                 checks.require_no_batch_statistics(model)
                 with state.preserve_state(model):
                     self._unchecked.require_unused(checks.require_fixed(model, x, *self._output), x)

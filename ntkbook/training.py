@@ -4,14 +4,13 @@ import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ntkbook._engine.inputs import Data, as_count, as_shape, require_positive
-from ntkbook._engine.losses import matched
+from ntkbook._engine.losses import Matched
 from ntkbook._engine.model.calling import Output, require_tensor
 from ntkbook._engine.model.objective import Objective
 from ntkbook._engine.progress import progress
@@ -86,11 +85,11 @@ def train(
     marks = set(range(steps + 1) if record_at is None else map(int, record_at))
     if not marks or min(marks) < 0 or max(marks) > steps:
         raise ValueError(f"record_at must hold one or more steps from 0 to {steps}.")
-    loss = loss if loss is squared_loss else matched(loss)
+    loss = loss if loss is squared_loss else Matched()(loss)
     losses, records = [], []
     with torch.inference_mode(False), torch.enable_grad():
         objective = Objective(model, x, y, output, loss, penalty)
-        descent = optimizer(list(objective.weights.values()), lr=step_size)
+        descent: Any = optimizer(list(objective.weights.values()), lr=step_size)
         # LBFGS evaluates the objective several times in one step, and so requires a closure.
         closure = inspect.signature(descent.step).parameters.get("closure")
         searches = closure is not None and closure.default is closure.empty
@@ -99,9 +98,6 @@ def train(
             descent.zero_grad()
             value.backward(inputs=objective.sources)
             return value
-
-        def evaluate(samples: Tensor | None) -> Any:
-            return differentiate(objective(samples))
 
         for step in progress(range(steps + 1), "Training"):
             if record and step in marks:
@@ -114,7 +110,7 @@ def train(
                     f"The loss is {losses[-1]} at step {step}; lower step_size from {step_size:g}."
                 )
             if step < steps and searches:
-                descent.step(partial(evaluate, samples))
+                descent.step(lambda samples=samples: differentiate(objective(samples)))
             elif step < steps:
                 differentiate(value)  # ∇L(w)
                 descent.step()  # w ← w − η ∇L(w)

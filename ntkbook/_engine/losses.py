@@ -1,7 +1,7 @@
 """Call a user's loss, and refuse the mistakes with which PyTorch would silently compute another."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ContextDecorator, suppress
 from typing import Any, TypeAlias
 
 import torch
@@ -11,17 +11,9 @@ from torch.overrides import TorchFunctionMode
 Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]
 
 
-def matched(loss: Loss) -> Loss:
-    """Return `loss` with class weights that suit float64 outputs. It refuses a softmax over the samples."""
+class Matched(TorchFunctionMode, ContextDecorator):
+    """Decorates a loss with class weights that suit float64 outputs. It refuses a softmax over the samples."""
 
-    def call(outputs: Tensor, y: Tensor) -> Tensor:
-        with _Matched():
-            return loss(outputs, y)
-
-    return call
-
-
-class _Matched(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: tuple = (), kwargs: dict | None = None
     ) -> Any:

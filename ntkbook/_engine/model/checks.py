@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parameters_to_vector
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from ntkbook._engine import inputs
 from ntkbook._engine.model.calling import Batch, Output, call
@@ -77,12 +77,10 @@ def require_true_derivatives(
         direction = torch.randn(start.shape, generator=generator)
     typical = start.float().square().mean().sqrt().item() or 1  # No weight moves further than this.
     move = (typical / direction.abs().max() * direction).to(start)
-    moves = move.split([weight.numel() for weight in weights])
 
     def moved(step: float) -> tuple[Tensor, Tensor]:
         with preserve_state(model):
-            for weight, part in zip(weights, moves, strict=True):
-                weight.data = weight.data + step * part.view_as(weight)
+            vector_to_parameters(start + step * move, weights)
             values = call(model, batch, output).flatten()
             outputs = values.detach().to(torch.float64, copy=True)
             return outputs, vjp(values, weights, mixture.detach())

@@ -1,13 +1,13 @@
 """Copy a user's model, and notice if the copy still reaches the original."""
 
 import copy
-import weakref
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from operator import is_
 from types import CellType, FunctionType
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -96,9 +96,8 @@ class _Bag(nn.EmbeddingBag):
         tokens = input.flatten()
         places = torch.arange(len(tokens), device=tokens.device)
         if offsets is None:
-            bags = places // input.shape[1]
-        else:
-            bags = torch.bucketize(places, offsets.long(), right=True) - 1
+            offsets = torch.arange(len(input), device=tokens.device) * input.shape[1]
+        bags = torch.bucketize(places, offsets.long(), right=True) - 1
         rows = functional.embedding(tokens, self.weight, scale_grad_by_freq=self.scale_grad_by_freq)
         if per_sample_weights is not None:
             rows = rows * per_sample_weights.reshape(-1, 1)
@@ -109,14 +108,11 @@ class _Bag(nn.EmbeddingBag):
         return empty.scatter_reduce(0, bags, rows, how, include_self=False)
 
 
-class Originals:
-    """The parameters of a model that has been copied. They are neither kept alive, copied nor pickled."""
+class Originals(WeakValueDictionary):
+    """The parameters of a model that was copied, by `id`. They are neither kept alive, copied nor pickled."""
 
     def __init__(self, parameters: Iterable[Tensor] = ()) -> None:
-        self._references = [weakref.ref(parameter) for parameter in parameters]
-
-    def __deepcopy__(self, memo: dict) -> "Originals":
-        return self
+        super().__init__({id(parameter): parameter for parameter in parameters})
 
     def __reduce__(self) -> tuple:
         return Originals, ()
@@ -124,7 +120,7 @@ class Originals:
     def reach(self, values: Tensor, x: Batch | None = None) -> bool:
         """Return whether `values` depend on any of them, other than through the inputs `x`."""
         leaves = leaves_of(values).difference(*map(leaves_of, () if x is None else x.tensors))
-        return any(id(reference()) in leaves for reference in self._references)
+        return not leaves.isdisjoint(self)
 
     def require_unused(self, values: Tensor, x: Batch | None = None) -> None:
         """Refuse what the copy has computed from them."""
@@ -137,7 +133,7 @@ class Originals:
 
     def require_unused_once(self, values: Tensor, x: Batch) -> Tensor:
         """Return a wrapper's outputs, after that check on the first that have a graph."""
-        if self._references and values.requires_grad:
+        if self and values.requires_grad:
             self.require_unused(values, x)
-            self._references = []
+            self.clear()
         return values

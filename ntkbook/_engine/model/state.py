@@ -24,18 +24,13 @@ def require_usable(model: nn.Module) -> None:
     """Refuse all but a module that has its weights, outside `torch.func`, where autograd records nothing."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    if any(map(nn.parameter.is_lazy, _tensors(model))):
+    if any(map(nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         raise ModelError("The model has lazy layers with no weights yet; call it once on a batch.")
     if torch_private.inside_torch_func():
         raise NotImplementedError(
             "ntkbook cannot copy a model, or differentiate it by its weights, inside torch.func or "
             "torch.vmap; take gradients with backward() or torch.autograd, and loop in place of vmap."
         )
-
-
-def _tensors(model: nn.Module) -> list[Tensor]:
-    kinds = (kind for module in model.modules() for kind in torch_private.own_tensors(module))
-    return [tensor for kind in kinds for tensor in kind.values() if tensor is not None]
 
 
 def trainable(model: nn.Module) -> dict[str, Tensor]:
@@ -72,7 +67,8 @@ def preserve_state(model: nn.Module) -> Iterator[None]:
     Nothing is taken out meanwhile, so an interrupt does no harm to a model that leaves itself alone. Only a
     tensor that has changed is written to, so a graph that the caller holds stays usable.
     """
-    tensors = [tensor for tensor in _tensors(model) if tensor.layout == torch.strided]
+    named = [*model.named_parameters(), *model.named_buffers()]
+    tensors = [tensor for _, tensor in named if tensor.layout == torch.strided]
     values = [(tensor, tensor.data, tensor.data.clone()) for tensor in tensors]
     # A module keeps its attributes in a dictionary, and its parts and hooks in dictionaries inside that.
     states = [vars(module) for module in model.modules()]
@@ -107,9 +103,7 @@ def gpus(tensors: Iterable[Tensor]) -> set[int]:
 def exact_mode(model: nn.Module) -> Iterator[None]:
     """Run a model eagerly, with gradients and in its own precision, whatever the caller has set."""
     require_usable(model)
-    with ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+    with torch.inference_mode(False), torch.enable_grad(), ExitStack() as stack:
         # Setting a stance imports the compiler, which takes a second. Without it nothing is compiled.
         if torch_private.compiler_is_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
