@@ -9,8 +9,7 @@ import json
 import math
 import operator
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -56,19 +55,8 @@ VIEWS = "alias detach diagonal expand permute select slice split_with_sizes sque
 COPIES = "clone copy _to_copy lift_fresh_copy view _unsafe_view"
 FACTORIES = "arange empty empty_permuted empty_strided full full_like linspace logspace scalar_tensor triu_indices"
 
-
-@dataclass(frozen=True)
-class View:
-    """Part of an array. `layout` is a tensor without data, which has its shape, strides and offset."""
-
-    array: int
-    layout: Tensor
-
-    def describe(self) -> list[Any]:
-        return [self.array, self.layout.shape, self.layout.stride(), self.layout.storage_offset()]
-
-    def expand(self, shape: Any) -> "View":
-        return View(self.array, self.layout.expand(shape))
+View: TypeAlias = Tensor
+"""Part of an array: a tensor without data, whose storage stands for the array."""
 
 
 def numbers(tensor: Tensor) -> list[Any]:
@@ -95,7 +83,7 @@ def translate(graph: GraphModule, constants: dict[tuple[Any, ...], int]) -> dict
             dtype = torch.result_type(*operands) if compares else getattr(example, "dtype", None)
             program.single = dtype == torch.float32
             values[node] = program.call(node.target, args, kwargs, example)
-    return program.code | {"outputs": [view.describe() for view in args[0]]}
+    return program.code | {"outputs": [program.describe(view) for view in args[0]]}
 
 
 def _lacks(operation: object) -> NotImplementedError:
@@ -107,26 +95,33 @@ class _Program:
         self.constants = constants
         # The size of each array, each constant array's place in the table, and the steps.
         self.code: dict[str, Any] = {"sizes": [], "fixed": {}, "steps": []}
+        self.arrays: dict[torch.UntypedStorage, int] = {}  # The number of each.
         self.single = False  # Whether PyTorch rounds the next operation's operands to float32.
 
     def array(self, shape: Any) -> View:
-        self.code["sizes"].append(math.prod(shape))
-        return View(len(self.code["sizes"]) - 1, torch.empty(shape, device="meta"))
+        view = torch.empty(shape, device="meta")
+        self.arrays[view.untyped_storage()] = len(self.arrays)
+        self.code["sizes"].append(view.numel())
+        return view
+
+    def describe(self, view: View) -> list[Any]:
+        array = self.arrays.get(view.untyped_storage(), 0)  # A place to paste at needs no number.
+        return [array, view.shape, view.stride(), view.storage_offset()]
 
     def constant(self, value: Any) -> View:
-        if isinstance(value, View):
+        if isinstance(value, Tensor) and value.is_meta:
             return value
         tensor = torch.as_tensor(value, dtype=torch.float64).detach()
         uniform = tensor.numel() > 1 and bool((tensor == tensor.flatten()[0]).all())
         stored = tensor.flatten()[0] if uniform else tensor
-        view, key = self.array(stored.shape), tuple(numbers(stored))
-        self.code["fixed"][view.array] = self.constants.setdefault(key, len(self.constants))
-        return view.expand(tensor.shape)
+        key = tuple(numbers(stored))
+        self.code["fixed"][len(self.arrays)] = self.constants.setdefault(key, len(self.constants))
+        return self.array(stored.shape).expand(tensor.shape)
 
     def step(self, name: str, operands: list[View], *shapes: Any, option: Any = None) -> list[View]:
         results = [self.array(shape) for shape in shapes]
-        described = [operand.describe() for operand in operands]
-        self.code["steps"].append([name, described, [result.array for result in results], option])
+        filled = [self.arrays[result.untyped_storage()] for result in results]
+        self.code["steps"].append([name, list(map(self.describe, operands)), filled, option])
         return results
 
     def map(self, formula: str, operands: list[Any], shape: Any) -> View:
@@ -137,14 +132,14 @@ class _Program:
 
     def along(self, name: str, x: View, axes: list[int], *shapes: Any) -> list[View]:
         """Run a step on the rows that lie along some axes of x."""
-        layout = x.layout.movedim(axes, list(range(-len(axes), 0)))
-        length = math.prod(x.layout.shape[axis] for axis in axes)
-        return self.step(name, [View(x.array, layout)], *shapes, option=length)
+        rows = x.movedim(axes, list(range(-len(axes), 0)))
+        length = math.prod(x.shape[axis] for axis in axes)
+        return self.step(name, [rows], *shapes, option=length)
 
-    def paste(self, shape: Any, pieces: list[tuple[View, Tensor]]) -> View:
-        """Fill a new array with views, each at the positions that a layout of that array gives."""
-        targets = [View(0, layout).describe() for _, layout in pieces]
-        views = [view.expand(layout.shape) for view, layout in pieces]
+    def paste(self, shape: Any, pieces: list[tuple[View, View]]) -> View:
+        """Fill a new array with views, each at its place, which is a view of an array of that shape."""
+        targets = [self.describe(place) for _, place in pieces]
+        views = [view.expand_as(place) for view, place in pieces]
         return self.step("paste", views, shape, option=targets)[0]
 
     def call(self, operation: Any, args: Any, kwargs: Any, result: Any) -> Any:
@@ -161,21 +156,17 @@ class _Program:
             name = name.replace("bitwise", "logical")
 
         if name in FACTORIES.split():
-            blank = [torch.empty(shape) if isinstance(arg, View) else arg for arg in args]
-            made = operation(*blank, **kwargs)
+            made = operation(*args, **kwargs | {"device": "cpu"})
             return self.constant(made.zero_() if name.startswith("empty") else made)
         if name in VIEWS.split():
-            layout = operation(x.layout, *args[1:], **kwargs)
-            if isinstance(layout, Tensor):
-                return View(x.array, layout)
-            return [View(x.array, part) for part in layout]
+            return operation(*args, **kwargs)
         if name in COPIES.split():
             x = self.constant(args[1]).expand(shape) if name == "copy" else x
             if name in ("copy", "_to_copy") and example.dtype != torch.float64:
                 x = self.map(CASTS.get(example.dtype, "Math.trunc(a)"), [x], shape)
-            if x.layout.shape != shape and not x.layout.is_contiguous():
-                x = self.map("a", [x], x.layout.shape)
-            return View(x.array, x.layout.view(shape))
+            if x.shape != shape and not x.is_contiguous():
+                x = self.map("a", [x], x.shape)
+            return x.view(shape)
         if name in POINTWISE:
             formula = POINTWISE[name]
             if given.get("alpha", 1) != 1:
@@ -193,21 +184,21 @@ class _Program:
             return self.map("a < b ? Math.min(b, c) : a > c ? c : a", [x, low, high], shape)
         if name in REDUCTIONS.split() and "other" not in given:
             dim = given.get("dim")
-            axes = [dim] if isinstance(dim, int) else dim or list(range(x.layout.ndim))
-            return self.along(name.replace("am", "m"), x, axes if x.layout.ndim else [], shape)[0]
-        return self._rearrange(name, args, given, shape) or self._algebra(name, args, given, shape)
+            axes = [dim] if isinstance(dim, int) else dim or list(range(x.ndim))
+            return self.along(name.replace("am", "m"), x, axes if x.ndim else [], shape)[0]
+        return self._rearrange(name, args, given, shape)
 
     def _rearrange(self, name: str, args: Any, given: dict[str, Any], shape: Any) -> Any:
         x, whole = args[0], torch.empty(shape, device="meta")
         if name in ("cumsum", "sort"):
-            axis, moved = given["dim"], x.layout.movedim(given["dim"], -1).shape
+            axis, moved = given["dim"], x.movedim(given["dim"], -1).shape
             name += "Down" if given.get("descending") else ""
             rows = self.along(name, x, [axis], *[moved] * (1 if name == "cumsum" else 2))
-            views = [View(row.array, row.layout.movedim(-1, axis)) for row in rows]
+            views = [row.movedim(-1, axis) for row in rows]
             return views[0] if name == "cumsum" else views
         if name == "cat":
-            parts = [part for part in x if part.layout.numel()]
-            places = whole.split([part.layout.shape[given["dim"]] for part in parts], given["dim"])
+            parts = [part for part in x if part.numel()]
+            places = whole.split([part.shape[given["dim"]] for part in parts], given["dim"])
             return self.paste(shape, list(zip(parts, places, strict=True)))
         if name in ("slice_scatter", "select_scatter", "diagonal_scatter"):
             place = getattr(torch.ops.aten, name.removesuffix("_scatter"))(whole, *args[2:])
@@ -215,25 +206,27 @@ class _Program:
         if name == "constant_pad_nd" and min(given["pad"]) >= 0:
             place = whole
             for axis, before in enumerate(given["pad"][::2], 1):
-                place = place.narrow(-axis, before, x.layout.shape[-axis])
+                place = place.narrow(-axis, before, x.shape[-axis])
             return self.paste(shape, [(self.constant(given["value"]), whole), (x, place)])
         if name in ("flip", "repeat"):  # Done to the entries' positions, it shows which to take.
-            positions = torch.arange(x.layout.numel()).view(x.layout.shape)
+            positions = torch.arange(x.numel()).view(x.shape)
             name, args = "take", [x, self.constant(getattr(positions, name)(args[1]))]
-        return self.step("take", list(args), shape)[0] if name == "take" else None
+        if name == "take":
+            return self.step("take", list(args), shape)[0]
+        return self._algebra(name, args, given, shape)
 
     def _algebra(self, name: str, args: Any, given: dict[str, Any], shape: Any) -> Any:
         if name in ("mm", "bmm"):
             a, b = args
-            sizes = [*shape[-2:], a.layout.shape[-1]]
-            return self.step("matmul", [a, View(b.array, b.layout.mT)], shape, option=sizes)[0]
+            sizes = [*shape[-2:], a.shape[-1]]
+            return self.step("matmul", [a, b.mT], shape, option=sizes)[0]
         if name == "_linalg_eigh" and given["UPLO"] == "L":
-            return self.step("eigh", [args[0]], shape, args[0].layout.shape, option=shape[-1])
+            return self.step("eigh", [args[0]], shape, args[0].shape, option=shape[-1])
         if name == "linalg_cholesky_ex" and not given["upper"]:
             return self.step("cholesky", [args[0]], shape, option=shape[-1])
         if name in ("_linalg_solve_ex", "linalg_inv_ex") and given.get("left", True):
-            a, n = args[0], args[0].layout.shape[-1]
+            a, n = args[0], args[0].shape[-1]
             b = self.constant(args[1] if name == "_linalg_solve_ex" else torch.eye(n))
-            batch = shape[:-1] if len(shape) < a.layout.ndim else shape[:-2]
+            batch = shape[:-1] if len(shape) < a.ndim else shape[:-2]
             return self.step("solve", [a.expand((*batch, n, n)), b.expand(shape)], shape, option=n)
         raise _lacks(f"aten.{name}")
