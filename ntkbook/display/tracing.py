@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.fx import GraphModule
+from torch.linalg import solve_ex
 from torch.overrides import TorchFunctionMode
 
 from ntkbook._engine import torch_private
@@ -79,9 +80,9 @@ def _rewrites() -> dict[Any, Callable[..., Any]]:
         aten.index_select.default: lambda x, dim, at: _index(x, [None] * (dim % x.ndim) + [at]),
         aten.gather.default: _gather,
         aten.linalg_solve_triangular.default: _solve_triangular,
-        aten.cholesky_solve.default: lambda b, root, upper=False: _solve(
+        aten.cholesky_solve.default: lambda b, root, upper=False: solve_ex(
             root.mT @ root if upper else root @ root.mT, b
-        ),
+        )[0],
     }
 
 
@@ -127,13 +128,9 @@ def _gather(x: Tensor, dim: int, at: Tensor, sparse_grad: bool = False) -> Tenso
     return _index(x, indices)
 
 
-def _solve(a: Tensor, b: Tensor) -> Tensor:
-    return torch_private.SOLVE(a, b)[0]
-
-
 def _solve_triangular(
     a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Tensor:
     a = a.triu(unitriangular + 0) if upper else a.tril(0 - unitriangular)
     a = a + unitriangular * torch.eye(a.shape[-1])
-    return _solve(a, b) if left else _solve(a.mT, b.mT).mT
+    return solve_ex(a, b)[0] if left else solve_ex(a.mT, b.mT)[0].mT
