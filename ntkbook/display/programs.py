@@ -72,7 +72,8 @@ def translate(graph: GraphModule, constants: dict[tuple[Any, ...], int]) -> dict
         if node.op == "placeholder":
             values[node] = program.array(node.meta["val"].shape)
         elif node.op == "get_attr":
-            values[node] = program.constant(getattr(graph, node.target))
+            node.meta["val"] = getattr(graph, node.target)  # PyTorch 2.6 leaves it out.
+            values[node] = program.constant(node.meta["val"])
         elif node.target is operator.getitem:
             if args[1] >= len(args[0]):
                 raise _lacks(node.args[0].target)
