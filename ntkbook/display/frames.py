@@ -49,9 +49,10 @@ def player(
     Returns:
         With a tour, what `draw` returns at each step, such as the numbers that the step promises.
     """
-    every: dict[Any, Slider] = dict(enumerate(sliders)) | named
-    sizes = [len(slider.values) for slider in every.values()]
-    if len(sizes) not in (1, 2) or math.prod(sizes) > MAX_FRAMES:
+    names = [*[""] * len(sliders), *named]
+    sliders += tuple(named.values())
+    sizes = [len(slider.values) for slider in sliders]
+    if len(sliders) not in (1, 2) or math.prod(sizes) > MAX_FRAMES:
         raise ValueError(
             f"A player takes one or two sliders and at most {MAX_FRAMES} frames, not {sizes}."
         )
@@ -62,24 +63,26 @@ def player(
         return [tags.setdefault(tag, len(tags)) for tag in render(fig, caption).split("><")]
 
     positions = list(itertools.product(*map(range, sizes)))
-    start = {name: slider.start % len(slider.values) for name, slider in every.items()}
+    start = [slider.start % size for slider, size in zip(sliders, sizes, strict=True)]
     frames, stills, stops, results = [], [], [], []
     for step in tour:
         step.require_names(named)
-        stop = start | {name: named[name].position(value) for name, value in step.values.items()}
-        draw(*start.values())
+        stop = list(start)
+        for name, value in step.values.items():
+            stop[names.index(name)] = named[name].position(value)
+        draw(*start)
         before = _lines(fig)
-        results.append(draw(*stop.values()))
+        results.append(draw(*stop))
         for line, points in _lines(fig).items():
             if not np.array_equal(points, before.get(line, ()), equal_nan=True):
                 step.require_in_view(line, points, clipped)
-        stops.append(list(stop.values()))
-    draw(*start.values())
+        stops.append(stop)
+    draw(*start)
     for _ in layouts(fig, phone_columns, WITH_CONTROLS):
         frames.append([frame(position) for position in progress(positions, "Drawing frames")])
-        draw(*start.values())
+        draw(*start)
         stills.append(render(fig, caption))
-    controls = [slider.describe() for slider in every.values()]
+    controls = [slider.describe() for slider in sliders]
     data = {"sliders": controls, "tags": list(tags), "frames": frames, "tour": stops}
     markup = picture(stills, alt) + listing(tour, [{}] * len(tour))
     markup += script("frame", "controls", "player", data=data | {"prompt": prompt})
