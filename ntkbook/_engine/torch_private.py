@@ -61,13 +61,10 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or any(module._get_backward_hooks()) or module._get_backward_pre_hooks())
 
 
-def has_node_hooks(module: nn.Module) -> bool:
-    """Return whether `register_backward_hook` is in use, which can rewrite the gradients of weights."""
-    return bool(module._get_backward_hooks()[1])
-
-
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def hooked_weights(model: nn.Module, weights: list[Tensor]) -> set[int]:
+    """Return the places of the weights whose gradient a hook can rewrite: all, under `register_backward_hook`."""
+    on_nodes = any(module._get_backward_hooks()[1] for module in model.modules())
+    return {number for number, weight in enumerate(weights) if on_nodes or weight._backward_hooks}
 
 
 def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

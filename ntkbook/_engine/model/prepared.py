@@ -42,12 +42,7 @@ class PreparedModel(PerSampleModel):
         self.owners = [self.modules.index(name) for name in names]
         if not plain:
             self.try_out(self.inputs)
-        hooked = not plain and any(map(torch_private.has_node_hooks, model.modules()))
-        self.opaque = {
-            number
-            for number, weight in enumerate(self.weights)
-            if hooked or torch_private.has_gradient_hooks(weight) or weight.is_complex()
-        }
+        self.opaque = torch_private.hooked_weights(model, self.weights)
         # Frozen layers leave no trace in the graph. They make at most so many numbers of each input.
         frozen = (p.shape[:2] for p in model.parameters() if p.ndim > 1 and not p.requires_grad)
         self.frozen_growth = max(map(min, frozen), default=1)
