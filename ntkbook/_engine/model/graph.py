@@ -15,16 +15,13 @@ def graph_of(output: Tensor) -> dict[Node, tuple[tuple[Node, int], ...]]:
     An input is the node that made it, or None for a constant, and its position among that node's results.
     """
     graph: dict[Node, tuple] = {}
-    seen: set[Node] = {None}
-    waiting: list[tuple[Node, tuple | None]] = [(output.grad_fn, None)]
+    waiting = [output.grad_fn] if output.grad_fn else []
     while waiting:
-        node, inputs = waiting.pop()
-        if inputs is not None:
-            graph[node] = inputs
-        elif node not in seen:
-            seen.add(node)
-            inputs = node.next_functions
-            waiting += [(node, inputs), *((source, None) for source, _ in inputs)]
+        inputs = waiting[-1].next_functions
+        missing = [source for source, _ in inputs if source and source not in graph]
+        waiting += missing
+        if not missing:
+            graph[waiting.pop()] = inputs
     return graph
 
 
