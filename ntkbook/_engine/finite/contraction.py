@@ -104,9 +104,9 @@ def _add_block(
     parts = tiles(n1, n2, max(1, _TILE // k), symmetric=left is right)
     for rows, columns in progress(parts, "Inner products"):
         tile = block.new_zeros(count, rows.stop - rows.start, k, columns.stop - columns.start, k)
-        for number, a, b in pairs:
-            _add_inner(tile[shares[number]], *_cut(a, b, rows, columns))
         diagonal = left is right and rows == columns
+        for number, a, b in pairs:
+            _add_inner(tile[shares[number]], a[rows], b[columns], symmetric=diagonal and a is b)
         if diagonal:  # Exactly symmetric, whatever the rounding.
             tile = (tile + tile.permute(0, 3, 4, 1, 2)) / 2
         block[:, rows, columns].add_(tile.transpose(2, 3))
@@ -130,12 +130,7 @@ def _pairs(left: Gradients, right: Gradients) -> Iterator[tuple[int, Part, Part]
                 yield number, only(number, numbers, a), only(number, others, b)
 
 
-def _cut(a: Any, b: Any, rows: slice, columns: slice) -> tuple[Any, Any]:
-    """Return some samples of each part, as one object if they are the same."""
-    return (a[rows],) * 2 if a is b and rows == columns else (a[rows], b[columns])
-
-
-def _add_inner(total: Tensor, a: Any, b: Any) -> None:
+def _add_inner(total: Tensor, a: Any, b: Any, *, symmetric: bool = False) -> None:
     """Add the inner products of two parts of a weight's gradient to `total`, (n1, k, n2, k)."""
     k = total.shape[1]
 
@@ -155,8 +150,8 @@ def _add_inner(total: Tensor, a: Any, b: Any) -> None:
         total.addcmul_(inputs, grad_outputs.view(total.shape))
     else:  # The same, summed over each row of one sample and each row of the other.
         size = max(1, _TILE // (max(a.rows, b.rows) * a.grad_outputs.shape[2] ** (k > 1)))
-        for rows, columns in tiles(len(a), len(b), size, symmetric=a is b):
-            s, t = _cut(a, b, rows, columns)
+        for rows, columns in tiles(len(a), len(b), size, symmetric=symmetric):
+            s, t = a[rows], b[columns]
             if s.inputs_first == t.inputs_first:
                 inputs = _gram(s.inputs, t.inputs)[:, :, None, :, :, None]
                 tile = gram(s.grad_outputs, t.grad_outputs).mul_(inputs).sum((1, 4))
@@ -165,7 +160,7 @@ def _add_inner(total: Tensor, a: Any, b: Any) -> None:
                 grams = _gram(s.inputs, t.grad_outputs), _gram(s.grad_outputs, t.inputs)
                 tile = torch.einsum(formula, *grams).reshape(len(s), k, len(t), k)
             total[rows, :, columns].add_(tile)
-            if a is b and rows != columns:
+            if symmetric and rows != columns:
                 total[columns, :, rows].add_(tile.permute(2, 3, 0, 1))
 
 

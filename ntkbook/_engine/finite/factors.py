@@ -95,11 +95,8 @@ def summed(terms: list[Part], shape: torch.Size) -> dict[str, Part]:
     rows = sum(part.rows for kind, part in parts.items() if "tokens" not in kind)
     tokens = sum(part.rows for part in parts.values()) - rows
     sizes = shape[:1].numel(), shape[1:].numel()
-    if (
-        not wholes
-        and worth_factoring(rows, *sizes)
-        and worth_factoring(tokens, *sizes, tokens=True)
-    ):
+    cheaper = worth_factoring(rows, *sizes) and worth_factoring(tokens, *sizes, tokens=True)
+    if cheaper and not wholes:
         return dict(parts)
     first, *rest = (*wholes, *(part.expand(shape.numel()) for part in parts.values()))
     return {"whole": sum(rest, first)}
