@@ -16,9 +16,9 @@ import torch
 from torch import Tensor, nn
 
 from ntkbook._engine.inputs import Data
-from ntkbook._engine.limit import closed_forms, hermite, linear
+from ntkbook._engine.limit import closed_forms, linear
 from ntkbook._engine.limit.kernel import limit_kernel
-from ntkbook._engine.limit.pair import Expectations, Formulas, NoLimitError, Pair, with_vjp
+from ntkbook._engine.limit.pair import Expectations, NoLimitError, Pair, with_vjp
 from ntkbook._engine.limit.tile import TileState, multiply_add, rule, separate, spare
 from ntkbook.layers import Conv, Dense, Erf, Residual
 
@@ -64,17 +64,11 @@ def infinite_nngp(
 class Tile(TileState):
     """One layer's kernels Σ and Θ, as `nngp` and `ntk`, between some rows and some columns of the result."""
 
-    def activate_with(
-        self, layer: nn.Module, expectations: Formulas, *, stretched: Formulas | None = None
-    ) -> None:
-        """Take the step of an activation. `stretched` serves only the gains of a LayerNorm before it."""
-        pair = self.gaussian_pair(layer)
-        values, slopes = expectations(pair)  # E[ψ(z) ψ(z′)] and E[ψ̇(z) ψ̇(z′)]
+    def activation_step(self, values: Tensor, slopes: Tensor | None) -> None:
+        """Take the step of an activation, given E[ψ(z) ψ(z′)] and E[ψ̇(z) ψ̇(z′)] by `activate_with`."""
         self.nngp = values
         if self.ntk is not None and slopes is not None:
             self.ntk = torch.mul(slopes, self.ntk, out=spare(self.ntk))
-        stretched = stretched or hermite.formulas(layer, stretched=True)
-        self.record_activation(pair, slopes, expectations, stretched)
 
 
 @rule(nn.Sequential)

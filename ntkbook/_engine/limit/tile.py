@@ -148,13 +148,17 @@ class TileState(ABC):
         self.activate_with(layer, expectations)
 
     @abstractmethod
+    def activation_step(self, values: Tensor, slopes: Tensor | None) -> None:
+        """Take the step of an activation, which `ntkbook.infinite.Tile` writes out."""
+
     def activate_with(
         self, layer: nn.Module, expectations: Formulas, *, stretched: Formulas | None = None
     ) -> None:
-        """Take the step of an activation, which `ntkbook.infinite.Tile` writes out."""
+        """Give an activation its Gaussian pair and take its step, or refuse the activation in this place.
 
-    def gaussian_pair(self, layer: nn.Module) -> Pair:
-        """Return the pair that an activation receives, or refuse the activation in this place."""
+        `stretched` gives the expectations of z ψ̇(z), the derivative of ψ(γ z) by the gain γ of a LayerNorm
+        before it. The default is their Hermite series.
+        """
         name = type(layer).__name__
         if not self.gaussian:
             raise NoLimitError(
@@ -168,17 +172,12 @@ class TileState(ABC):
             )
         pair = self.pair(self)
         pair.scratch = None if self.gains == "here" else spare(pair.k)
-        return pair
+        value, slope = expectations(pair)
+        self.activation_step(value, slope)
 
-    def record_activation(
-        self, pair: Pair, slope: Tensor | None, expectations: Formulas, stretched: Formulas
-    ) -> None:
-        """Do what a LayerNorm before or after an activation needs of it.
-
-        `stretched` gives the expectations of z ψ̇(z), the derivative of ψ(γ z) by a gain γ.
-        """
         if self.gains == "here" and self.ntk is not None and slope is not None:
             # A gain's gradient is z, which is not independent of ψ̇(z) as the other gradients are.
+            stretched = stretched or hermite.formulas(layer, stretched=True)
             exact, _ = stretched(replace(pair, wants_slope=False))
             self.ntk = self.ntk + self.on_same_pixel(exact - slope * pair.k)
         self.gaussian, self.independent, self.gains = False, False, "none"
