@@ -30,7 +30,7 @@ def elu(layer: nn.Module, tile: TileState) -> None:
     alpha, scale = (layer.alpha, 1.0) if isinstance(layer, nn.ELU) else (SELU_ALPHA, SELU_SCALE)
 
     def expectations(pair: Pair) -> Expectations:
-        value, slope = scale**2 * _integrate(pair, alpha, stretched=False)
+        value, slope, _ = scale**2 * _integrate(pair, alpha)
         # A neuron with no variance sits on the corner, where PyTorch's slope is that on the left.
         for q in (pair.q1, pair.q2):
             slope = slope * torch.ones_like(q).where(q > 0, 2 * alpha / (1 + alpha))
@@ -38,32 +38,28 @@ def elu(layer: nn.Module, tile: TileState) -> None:
         return value + slope * (pair.k - pair.k.detach()) * (pair.q1 * pair.q2 == 0), slope
 
     def stretched(pair: Pair) -> Expectations:
-        return scale**2 * _integrate(pair, alpha, stretched=True)[0], None
+        return scale**2 * _integrate(pair, alpha)[2], None
 
     tile.activate_with(layer, expectations, stretched=stretched)
 
 
-def _both_negative(u: Tensor, v: Tensor, stretched: bool) -> list[Tensor]:
-    """Return the means of (exp(−r u) − 1)(exp(−r v) − 1) and of exp(−r u) exp(−r v), or that for z ψ̇(z)."""
-    if stretched:
-        return [u * v * _g2(u + v)]
-    drop = _mills_drop(u + v)
-    value = (u + v) * drop - u * _mills_drop(u) - v * _mills_drop(v)
-    return [value, 1 - (u + v) * (MEAN_RADIUS - drop)]
+def _both_negative(u: Tensor, v: Tensor) -> list[Tensor]:
+    """Return the means of (exp(−r u) − 1)(exp(−r v) − 1) and of exp(−r u) exp(−r v), and that for z ψ̇(z)."""
+    drop, g0, g2 = _radial_means(u + v)
+    return [(u + v) * drop - u * _mills_drop(u) - v * _mills_drop(v), g0, u * v * g2]
 
 
-def _signs_differ(u: Tensor, v: Tensor, stretched: bool) -> list[Tensor]:
-    """Return the means of r u (exp(−r v) − 1) and of exp(−r v), or that for z ψ̇(z), where z > 0 > z′."""
-    if stretched:
-        return [-u * v * _g2(v)]
-    drop = _mills_drop(v)
-    g0 = 1 - v * (MEAN_RADIUS - drop)
-    return [-u * (drop + v * g0), g0]
+def _signs_differ(u: Tensor, v: Tensor) -> list[Tensor]:
+    """Return the means of r u (exp(−r v) − 1) and of exp(−r v), and that for z ψ̇(z), where z > 0 > z′."""
+    drop, g0, g2 = _radial_means(v)
+    return [-u * (drop + v * g0), g0, -u * v * g2]
 
 
-def _g2(u: Tensor) -> Tensor:
-    mills = MEAN_RADIUS - _mills_drop(u)
-    return (2 + u * u) * (1 - u * mills) - u * mills
+def _radial_means(u: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return R(0) − R(u), G₀(u) and G₂(u)."""
+    drop = _mills_drop(u)
+    g0 = 1 - u * (MEAN_RADIUS - drop)
+    return drop, g0, (3 + u * u) * g0 - 1
 
 
 def _mills_drop(u: Tensor) -> Tensor:
@@ -72,16 +68,15 @@ def _mills_drop(u: Tensor) -> Tensor:
     return series.where(u < 1e-3, MEAN_RADIUS * (1 - torch.special.erfcx(u * math.sqrt(0.5))))
 
 
-def _integrate(pair: Pair, alpha: float, *, stretched: bool) -> Tensor:
-    """Return the expectations, stacked: those of ReLU, plus the three arcs on which a sign is negative."""
+def _integrate(pair: Pair, alpha: float) -> Tensor:
+    """Return the expectations for ψ, ψ̇ and z ψ̇: those of ReLU, plus the three arcs on which a sign is negative."""
     s1, s2, theta = polar(pair)
     wedge = math.pi - theta
 
     def node(t: float, wedge: Tensor, theta: Tensor, s1: Tensor, s2: Tensor) -> Tensor:
-        negative = _both_negative(s1 * (t * wedge).sin(), s2 * ((1 - t) * wedge).sin(), stretched)
+        negative = _both_negative(s1 * (t * wedge).sin(), s2 * ((1 - t) * wedge).sin())
         u, v = s1 * (t * theta).sin(), s2 * ((1 - t) * theta).sin()
-        differ = _signs_differ(u, v, stretched), _signs_differ(v, u, stretched)
-        arcs = zip(negative, *differ, strict=True)
+        arcs = zip(negative, _signs_differ(u, v), _signs_differ(v, u), strict=True)
         return torch.stack([alpha**2 * wedge * a + alpha * theta * (b + c) for a, b, c in arcs])
 
     # The integrands bend within 1 / s of an arc's ends, so wide inputs need more nodes.
@@ -94,5 +89,5 @@ def _integrate(pair: Pair, alpha: float, *, stretched: bool) -> Tensor:
     nodes, weights = leggauss(math.ceil(10 + 7 * math.sqrt(widest)))
     terms = (recomputed(partial(node, (1 + t) / 2), wedge, theta, s1, s2) for t in nodes.tolist())
     arcs = sum(map(torch.mul, terms, (weights / 2).tolist()))
-    relu = torch.stack([s1 * s2 * (theta.sin() + wedge * theta.cos()), wedge])
-    return ((relu + arcs) / math.tau).to(pair.k.dtype)
+    relu = s1 * s2 * (theta.sin() + wedge * theta.cos())
+    return ((torch.stack([relu, wedge, relu]) + arcs) / math.tau).to(pair.k.dtype)

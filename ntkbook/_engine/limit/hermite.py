@@ -45,12 +45,12 @@ def formulas(layer: nn.Module, *, stretched: bool = False) -> Formulas:
     """Return the formulas for ψ = `layer` or, if `stretched` is set, for z ψ̇(z) in its place."""
 
     def expectations(pair: Pair) -> Expectations:
-        mean = _means(layer, stretched, pair, orders=2)
+        mean = _means(pair, *coefficients(layer, pair, orders=2, stretched=stretched))
         return mean(0, 0), mean(1, 1) if pair.wants_slope else None
 
     def vjp(pair: Pair, value_grad: Tensor, slope_grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """By Price's theorem, ∂/∂k differentiates both factors once, and ∂/∂q half of one factor twice."""
-        mean = _means(layer, stretched, pair, orders=4)
+        mean = _means(pair, *coefficients(layer, pair, orders=4, stretched=stretched))
         q1_grad = (mean(2, 0) * value_grad + mean(3, 1) * slope_grad) / 2
         q2_grad = (mean(0, 2) * value_grad + mean(1, 3) * slope_grad) / 2
         return mean(2, 2) * slope_grad, q1_grad, q2_grad  # Autograd sums each to its own shape.
@@ -58,11 +58,8 @@ def formulas(layer: nn.Module, *, stretched: bool = False) -> Formulas:
     return with_vjp(expectations, vjp)
 
 
-def _means(
-    layer: nn.Module, stretched: bool, pair: Pair, orders: int
-) -> Callable[[int, int], Tensor]:
-    """Return the function from (i, j) to E[ψ⁽ⁱ⁾(z) ψ⁽ʲ⁾(z′)], for derivatives below `orders`."""
-    z1, z2 = coefficients(layer, pair, orders, stretched)
+def _means(pair: Pair, z1: list[Tensor], z2: list[Tensor]) -> Callable[[int, int], Tensor]:
+    """Return the function from (i, j) to E[ψ⁽ⁱ⁾(z) ψ⁽ʲ⁾(z′)], given the coefficients of those derivatives."""
     cos = pair.minus_cos().neg_()
     square = cos.square()
 
