@@ -1,6 +1,7 @@
 """Give a function a gradient that was worked out on paper."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NoReturn, TypeAlias
 
 import torch
@@ -17,13 +18,8 @@ def custom_vjp(forward: Callable[[], Any], vjp: Vjp, *inputs: Tensor) -> Any:
 
 def recomputed(function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
     """Return `function(*inputs)`, keeping only the inputs for the gradient, which runs the function again."""
-
-    @torch.enable_grad()
-    def vjp(grad: Tensor) -> Sequence[Tensor]:
-        leaves = [value.detach().requires_grad_() for value in inputs]
-        return torch.autograd.grad(function(*leaves), leaves, grad)
-
-    return custom_vjp(lambda: function(*inputs), vjp, *inputs)
+    again = partial(torch.autograd.functional.vjp, function, inputs)
+    return custom_vjp(lambda: function(*inputs), lambda grad: again(grad)[1], *inputs)
 
 
 def first_order(forward: Callable[..., Tensor], vjp: Vjp, *inputs: Tensor) -> Tensor:
@@ -47,8 +43,8 @@ class _Custom(torch.autograd.Function):
 
 class _Value(torch.autograd.Function):
     @staticmethod
-    def forward(forward: Callable[..., Tensor], vjp: Vjp, *inputs: Tensor) -> Tensor:
-        return forward(*inputs)
+    def forward(*inputs: Any) -> Tensor:  # PyTorch binds each named argument anew on every call.
+        return inputs[0](*inputs[2:])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:

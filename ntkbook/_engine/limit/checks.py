@@ -24,15 +24,15 @@ def check(model: nn.Module, wants_ntk: bool) -> None:
     """Refuse a model with a part that the rules would not describe, whatever the order of its layers."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Sequential, not {type(model).__name__}.")
-    owners: dict[int, str] = {}
+    owners: dict[Tensor, str] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
-        if owners.setdefault(id(parameter), name) != name:
+        if owners.setdefault(parameter, name) != name:
             raise NoLimitError(
-                f"The parameter {name} is shared with {owners[id(parameter)]}. The limit needs independent "
+                f"The parameter {name} is shared with {owners[parameter]}. The limit needs independent "
                 "weights, so give each Dense or Conv its own."
             )
     _check_layer(model)
-    if wants_ntk and not any(p.requires_grad for p in model.parameters()):
+    if wants_ntk and not any(p.requires_grad for p in owners):
         raise NoLimitError(
             "The model has no trainable Dense or Conv layer, and so no tangent kernel."
         )

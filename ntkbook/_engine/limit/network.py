@@ -25,6 +25,7 @@ class Network:
     scales: Mapping[Any, Scales]
     shape: torch.Size
     wants_ntk: bool
+    spared_relu: bool = False  # Whether a last ReLU only asks for its variances, and takes no step.
 
     def __post_init__(self) -> None:
         self.pools = sum(
@@ -41,7 +42,9 @@ class Network:
         layers = list(self.layers)
         while layers and find_rule(layers[-1]) in (RULES[nn.Linear], *linear.FIXED):
             layers.pop()
-        return replace(self, layers=layers, wants_ntk=False)
+        spared = bool(layers) and find_rule(layers[-1]) is RULES[nn.ReLU]
+        layers = layers[:-1] if spared else layers
+        return replace(self, layers=layers, wants_ntk=False, spared_relu=spared)
 
     def tensor_scales(self) -> list[Tensor]:
         """Return those of the layers' variances σ_w² and σ_b² that are tensors."""
@@ -50,12 +53,9 @@ class Network:
 
     def snapshot(self, values: Sequence[Tensor]) -> "Network":
         """Return a copy that later changes to the model cannot reach, with these values as its `tensor_scales`."""
-        new, scales = iter(values), {}
-        for layer, s in self.scales.items():
-            weight, bias = (next(new) if isinstance(v, Tensor) else v for v in (s.weight, s.bias))
-            scales[layer] = s._replace(weight=weight, bias=bias)
-        shared = {id(layer): layer for layer in scales}  # Their weights are not read again.
-        return replace(self, scales=scales, layers=copy.deepcopy(self.layers, shared))
+        copies: dict[int, Any] = dict(zip(map(id, self.tensor_scales()), values, strict=True))
+        copies |= {id(layer): layer for layer in self.scales}  # Their weights are not read again.
+        return copy.deepcopy(self, copies)
 
     def run(self, left: Tensor | None, right: Tensor, lookup: Lookup) -> Tensor:
         """Return the kernel between two batches or, if `left` is None, between each sample and itself."""
@@ -72,6 +72,8 @@ class Network:
         )
         for layer in self.layers:
             tile.through(layer)
+        if self.spared_relu:
+            lookup.pair(tile)
         tile.merge_pixels()
         return tile.nngp if tile.ntk is None else tile.ntk
 

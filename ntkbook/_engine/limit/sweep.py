@@ -14,7 +14,7 @@ from ntkbook._engine.first_order import custom_vjp, first_order
 from ntkbook._engine.inputs import all_finite, require_finite, require_memory
 from ntkbook._engine.limit.network import Network
 from ntkbook._engine.limit.pair import NoLimitError
-from ntkbook._engine.limit.variances import Lookup, Table
+from ntkbook._engine.limit.variances import Lookup
 from ntkbook._engine.progress import progress
 from ntkbook._engine.tiling import tiles
 
@@ -32,7 +32,7 @@ class Sweep:
     def __init__(self, network: Network, batches: list[Tensor], dtype: torch.dtype) -> None:
         self.network, self.batches, self.dtype = network, batches, dtype
         self.device, self.symmetric = batches[0].device, len(batches) == 1
-        self.table, self.kept = Table(), dict[tuple[int, int], Tensor]()
+        self.tile_dtype, self.kept = torch.float64, dict[tuple[int, int], Tensor]()
 
     def kernel(self) -> Tensor:
         """Return the kernel, as a function of the batches and of those scales that are tensors."""
@@ -54,7 +54,7 @@ class Sweep:
         result = torch.empty(shape, dtype=self.dtype, device=self.device)
         self._record_variances()
         # A graph holds about three kernels for each activation.
-        graph_bytes = result.nbytes * self.network.entries * 3 * (1 + len(self.table.variances))
+        graph_bytes = result.nbytes * self.network.entries * 3 * (1 + len(self.table))
         keep = any(self.wanted) and graph_bytes <= GRAPH_BYTES
         for rows, columns in progress(self._tiles(with_graph=keep), "Kernel"):
             with torch.set_grad_enabled(keep):
@@ -67,10 +67,10 @@ class Sweep:
     @torch.enable_grad()
     def _vjp(self, grad: Tensor) -> list[Tensor | None]:
         """Take each tile back to its inputs, scales and variances, and then the variances to the other two."""
-        variances, network, grad = self.table.variances, self.network.for_variances(), grad.detach()
-        workspace = (12 + 6 * len(variances), self.network.entries)
+        network, grad = self.network.for_variances(), grad.detach()
+        workspace = (12 + 6 * len(self.table), self.network.entries)
         require_memory(workspace, self.device, "The gradient's workspace for two images")
-        sources: list = [leaf for leaf in (*self.leaves, *variances) if leaf.requires_grad]
+        sources: list = [leaf for leaf in (*self.leaves, *self.table) if leaf.requires_grad]
         for source in sources:
             source.grad = torch.zeros_like(source)
         with torch.autocast(self.device.type, enabled=False):
@@ -79,7 +79,7 @@ class Sweep:
                 self._tile(rows, columns).backward(part, inputs=sources)
             for x, place in self._runs(network, with_graph=True):
                 if x.requires_grad or self.trains_scales:
-                    network.run(None, x, lookup := Lookup(self.table, None, place))
+                    network.run(None, x, lookup := Lookup(self.table, self.derived, None, place))
                     pairs = zip(lookup.served, sources[sum(self.wanted) :], strict=True)
                     terms = [(q * all_q.grad[..., place]).sum() for q, all_q in pairs]
                     torch.autograd.backward([t for t in terms if t.requires_grad], inputs=sources)
@@ -95,11 +95,12 @@ class Sweep:
             return self.kept.pop((rows.start, columns.start))
         x1, x2 = self.batches[0], self.batches[-1]
         start = 0 if self.symmetric else len(x1)
-        lookup = Lookup(self.table, rows, slice(start + columns.start, start + columns.stop))
+        place = slice(start + columns.start, start + columns.stop)
+        lookup = Lookup(self.table, self.derived, rows, place)
         if any(self.wanted) and not self.trains_scales:
             lookup.constant = not x1.requires_grad, not x2.requires_grad
         left, right = _samples(x1, rows), _samples(x2, columns)
-        return self.network.run(left.to(self.table.dtype), right.to(self.table.dtype), lookup)
+        return self.network.run(left.to(self.tile_dtype), right.to(self.tile_dtype), lookup)
 
     def _tiles(self, *, with_graph: bool) -> list[tuple[slice, slice]]:
         """Return the rows and columns of the tiles, with no fewer columns: vector units need long inner loops."""
@@ -113,8 +114,8 @@ class Sweep:
     def _pairs(self, network: Network, with_graph: bool) -> int:
         """Return the number of pairs of samples in a tile. A graph keeps several tiles for every layer."""
         budget = CPU_TILE_BYTES if self.device.type == "cpu" else ACCELERATOR_TILE_BYTES
-        shrink = 2 + len(self.table.variances) // 8 if with_graph else 1
-        pairs = budget // (shrink * self.table.dtype.itemsize * network.entries)
+        shrink = 2 + len(self.table) // 8 if with_graph else 1
+        pairs = budget // (shrink * self.tile_dtype.itemsize * network.entries)
         # A pair of large images goes alone, and loops over its pixels.
         return 1 if pairs < 8 else pairs
 
@@ -122,7 +123,7 @@ class Sweep:
         """Yield as many samples at a time as fill a tile against themselves, with their place in the table."""
         # Small batches go together, to spare Python's calls, and large ones apart, to spare a copy.
         small, start = sum(map(Tensor.numel, self.batches)) < 2**18, 0
-        for batch in [torch.cat(self.batches)] if small else self.batches:
+        for batch in [torch.cat(self.batches)] if small and not self.symmetric else self.batches:
             for x in batch.split(self._pairs(network, with_graph)):
                 yield x, slice(start, start + len(x))
                 start += len(x)
@@ -133,19 +134,19 @@ class Sweep:
         diagonal = self.symmetric and self._pairs(self.network, False) == 1 and not any(self.wanted)
         network, parts = self.network if diagonal else self.network.for_variances(), []
         for x, place in self._runs(network, with_graph=False):
-            parts.append(Table())
-            values = network.run(None, x, Lookup(parts[-1], None, slice(None)))
+            parts.append(Lookup([], {}, None, slice(None)))
+            values = network.run(None, x, parts[-1])
             if diagonal:
                 self.kept[place.start, place.start] = values
-        columns = zip(*(part.variances for part in parts), strict=True)
-        variances = [torch.cat(q, -1).requires_grad_(any(self.wanted)) for q in columns]
-        self.table = Table(variances, derived=parts[0].derived if len(parts) == 1 else {})
+        columns = zip(*(part.table for part in parts), strict=True)
+        self.table = [torch.cat(q, -1).requires_grad_(any(self.wanted)) for q in columns]
+        self.derived = parts[0].derived if len(parts) == 1 else {}
         if self.dtype == torch.float32:
             # The result may fit float32 although a hidden layer does not.
             norms = [torch.linalg.vector_norm(x.flatten(1), dim=1).square() for x in self.batches]
-            sizes = torch.cat([*norms, *map(torch.flatten, variances)])
+            sizes = torch.cat([*norms, *map(torch.flatten, self.table)])
             if not ((sizes > 1e30) | ((sizes < 1e-30) & (sizes > 0))).any():
-                self.table = Table(variances, torch.float32)
+                self.tile_dtype = torch.float32
 
 
 def _samples(x: Tensor, span: slice) -> Tensor:
