@@ -17,7 +17,6 @@ Node: TypeAlias = Any
 """One operation in autograd's graph."""
 ITEM = torch.ops.aten._local_scalar_dense.default
 CDIST = torch.ops.aten._cdist_forward.default
-SOLVE = torch.ops.aten._linalg_solve_ex
 
 
 def saved(node: Node, name: str) -> Any:
