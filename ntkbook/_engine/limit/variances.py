@@ -38,7 +38,8 @@ class Lookup:
     served: list[Tensor] = field(default_factory=list)
 
     def pair(self, tile: TileState) -> Pair:
-        table, index, rows = self.table, len(self.served), self.rows
+        # Autograd's nodes keep the functions below. If those held `self`, `served` would keep its graph for ever.
+        table, derived, index, rows = self.table, self.derived, len(self.served), self.rows
         dtype, all_pairs = tile.nngp.dtype, tile.pixel_axes == 4
 
         def sides(whole: Tensor, columns: slice = self.columns) -> tuple[Tensor, Tensor]:
@@ -49,9 +50,9 @@ class Lookup:
             return left, right
 
         def per_sample(name: str, derive: PerSample) -> tuple[list[Tensor], list[Tensor]]:
-            if (index, name) not in self.derived:
-                self.derived[index, name] = derive(table[index].detach())
-            left, right = zip(*map(sides, self.derived[index, name]), strict=True)
+            if (index, name) not in derived:
+                derived[index, name] = derive(table[index].detach())
+            left, right = zip(*map(sides, derived[index, name]), strict=True)
             return list(left), list(right)
 
         if rows is None:
