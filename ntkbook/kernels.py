@@ -82,7 +82,7 @@ def periodic_kernel(
 
 def _tables(x1: Data, x2: Data | None) -> tuple[Tensor, Tensor]:
     a, b = inputs.as_pair(x1, x2)
-    inputs.as_rows(a, "x1")  # Refuses images and the like.
+    inputs.require_rows(a, "x1")
     inputs.require_memory((len(a), len(b)), a.device, "The kernel")
     return a, b
 

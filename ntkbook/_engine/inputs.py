@@ -135,14 +135,19 @@ def as_shape(tensor: Tensor, name: str, shape: tuple[int, ...]) -> Tensor:
     return tensor.reshape(shape)
 
 
+def require_rows(x: Tensor, name: str) -> None:
+    """Refuse anything but a table of shape (samples, features)."""
+    if x.ndim != 2:
+        raise ValueError(
+            f"{name} has shape {tuple(x.shape)}, not (samples, features); "
+            f"pass {name}.reshape(len({name}), -1), or {name}[None] for a single sample."
+        )
+
+
 def as_rows(value: Data, name: str, *, features: int | None = None, **options: Any) -> Tensor:
     """Like `as_batch`, for a table of shape (samples, features), in float64 unless told otherwise."""
     rows = as_batch(value, name, **{"dtype": torch.float64} | options)
-    if rows.ndim != 2:
-        raise ValueError(
-            f"{name} has shape {tuple(rows.shape)}, not (samples, features); "
-            f"pass {name}.reshape(len({name}), -1), or {name}[None] for a single sample."
-        )
+    require_rows(rows, name)
     if features is not None and rows.shape[1] != features:
         raise ValueError(f"{name} has {rows.shape[1]} features, where {features} are needed.")
     return rows

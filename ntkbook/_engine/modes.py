@@ -6,7 +6,6 @@ fixed, and gradients go through Qᵀ dK Q, where dK is a change of the kernel wh
 
 import math
 import warnings
-from functools import reduce
 
 import torch
 from torch import Tensor
@@ -91,6 +90,10 @@ class Modes:
 
 def product(*factors: Tensor, shape: torch.Size) -> Tensor:
     """Multiply matrices, the last of which may have leading axes of times. The result is (*times, *shape)."""
-    times = factors[-1].shape[:-2]
-    require_memory((*times, *shape), factors[-1].device, "The prediction")
-    return reduce(lambda right, left: left @ right, reversed(factors)).reshape(*times, *shape)
+    *matrices, last = factors
+    times, (modes, outputs) = last.shape[:-2], last.shape[-2:]
+    require_memory((*times, *shape), last.device, "The prediction")
+    # multi_dot picks the cheaper order, which depends on whether times or test points are more numerous.
+    result = torch.linalg.multi_dot([*matrices, last.movedim(-2, 0).reshape(modes, -1)])
+    by_time = result.reshape(len(result), times.numel(), outputs).transpose(0, 1)
+    return by_time.reshape(*times, *shape)

@@ -1,7 +1,7 @@
 """Multiply two Jacobians, J₁ J₂ᵀ, from blocks of per-sample gradients."""
 
-import itertools
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import reduce
@@ -122,12 +122,17 @@ def _pairs(left: Gradients, right: Gradients) -> Iterator[tuple[int, Part, Part]
         columns = slice(-1) if number == numbers[0] else slice(-1, None)
         return part if len(numbers) == 1 else replace(part, inputs=part.inputs[..., columns])
 
-    for ((numbers, _), a), ((others, _), b) in itertools.product(left.items(), right.items()):
-        if numbers == others:
-            yield numbers[0], a, b
-        else:
-            for number in {*numbers} & {*others}:
-                yield number, only(number, numbers, a), only(number, others, b)
+    by_weight = defaultdict(list)
+    for (numbers, _), b in right.items():
+        for number in numbers:
+            by_weight[number].append((numbers, b))
+    for (numbers, _), a in left.items():
+        for number in numbers:
+            for others, b in by_weight[number]:
+                if others != numbers:
+                    yield number, only(number, numbers, a), only(number, others, b)
+                elif number == numbers[0]:
+                    yield number, a, b
 
 
 def _add_inner(total: Tensor, a: Any, b: Any, *, symmetric: bool = False) -> None:

@@ -62,10 +62,13 @@ def _means(pair: Pair, z1: list[Tensor], z2: list[Tensor]) -> Callable[[int, int
     """Return the function from (i, j) to E[ψ⁽ⁱ⁾(z) ψ⁽ʲ⁾(z′)], given the coefficients of those derivatives."""
     cos = pair.minus_cos().neg_()
     square = cos.square()
+    largest, eps = square.max().item(), torch.finfo(cos.dtype).eps
+    # Powers below rounding need no terms.
+    terms = math.ceil(math.log(eps) / math.log(largest)) if 0 < largest < 1 else None
 
     def horner(left: Tensor, right: Tensor) -> Tensor:
         total = torch.zeros_like(square)
-        for power in reversed(range(min(len(left), len(right)))):
+        for power in reversed(range(min(len(left), len(right)))[:terms]):
             total.mul_(square).addcmul_(left[power], right[power])
         return total
 

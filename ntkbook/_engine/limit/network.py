@@ -4,7 +4,6 @@ import copy
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any
 
 import torch
@@ -88,4 +87,8 @@ class Network:
         a = b if left is None else left.permute(1, 2, 3, 0)[..., None].contiguous()
         if self.pixel_axes == 4:
             a, b = a[:, :, :, None, None], b[:, None, None]
-        return reduce(Tensor.add_, map(torch.mul, a / features, b))  # Channel by channel.
+        channels = zip((a / features).unbind(), b.unbind(), strict=True)
+        total = torch.mul(*next(channels))
+        for channel in channels:
+            total.addcmul_(*channel)
+        return total
