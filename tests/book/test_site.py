@@ -184,7 +184,7 @@ def test_meets_wcag_2_1_aa_in_both_themes(browser, kind):
 
     (path,) = (SITE / "book").glob(f"{kind}.html")
     with visit(browser, path.as_uri() + "?q=kernel" * ("search" in kind)) as page:
-        page.add_style_tag(content="* { transition: none !important }")
+        page.add_style_tag(content="* { transition: none !important; animation: none !important }")
         page.evaluate("""() => {
             for (const fold of [".toggle-hidden .toggle-button", ".hide > summary", ".ntk-hint > summary"])
                 document.querySelector(`article ${fold}`)?.click();
