@@ -78,8 +78,8 @@ def kernel_descent(
         velocity = momentum * velocity + gradient(outputs, y).reshape(velocity.shape)
         coefficients = coefficients - step_size * velocity
         path.append(path[0] + (cross @ coefficients).view(path[0].shape))
-        if not inputs.all_finite(path[-1]):
-            raise FloatingPointError(f"The outputs are not finite at step {step}; lower step_size.")
+        diverged = f"The outputs are not finite at step {step}; lower step_size."
+        inputs.require_finite(path[-1], diverged, FloatingPointError)
     return torch.stack(path)
 
 

@@ -66,11 +66,6 @@ def hooked_weights(model: nn.Module, weights: list[Tensor]) -> set[int]:
     return {number for number, weight in enumerate(weights) if on_nodes or weight._backward_hooks}
 
 
-def own_tensors(module: nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Return a module's own parameters and buffers by name, which is None for one that is not set."""
-    return module._parameters, module._buffers
-
-
 def write_count(tensor: Tensor) -> int:
     """Return a number that grows whenever the tensor is changed in place."""
     return tensor._version

@@ -186,7 +186,8 @@ class _Program:
         if name in REDUCTIONS.split() and "other" not in given:
             dim = given.get("dim")
             axes = [dim] if isinstance(dim, int) else dim or list(range(x.ndim))
-            return self.along(name.replace("am", "m"), x, axes if x.ndim else [], shape)[0]
+            name = {"amax": "max", "amin": "min"}.get(name, name)
+            return self.along(name, x, axes if x.ndim else [], shape)[0]
         return self._rearrange(name, args, given, shape)
 
     def _rearrange(self, name: str, args: Any, given: dict[str, Any], shape: Any) -> Any:

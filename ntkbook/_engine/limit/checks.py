@@ -49,7 +49,7 @@ def _check_layer(layer: nn.Module) -> None:
             f"{name} has a hook, which may change its outputs or gradients; remove it."
         )
     if torch.is_grad_enabled() and not isinstance(layer, Dense | Conv):
-        for setting, value in (vars(layer) | torch_private.own_tensors(layer)[1]).items():
+        for setting, value in (*vars(layer).items(), *layer.named_buffers(recurse=False)):
             if isinstance(value, Tensor) and value.requires_grad:
                 raise NoLimitError(
                     f"The limit cannot be differentiated by {name}.{setting}, but only by the inputs, w_std and "

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ntkbook._engine.first_order import custom_vjp, first_order
-from ntkbook._engine.inputs import all_finite, require_finite, require_memory
+from ntkbook._engine.inputs import require_finite, require_memory
 from ntkbook._engine.limit.network import Network
 from ntkbook._engine.limit.pair import NoLimitError
 from ntkbook._engine.limit.variances import Lookup
@@ -21,6 +21,10 @@ from ntkbook._engine.tiling import tiles
 CPU_TILE_BYTES = 2**22
 ACCELERATOR_TILE_BYTES = 2**27
 GRAPH_BYTES = 2**26
+_NO_GRADIENT = (
+    "The kernel's gradient is not finite. A rule of your own cannot be differentiated if it takes a "
+    "root or an arccos at a correlation of ±1; otherwise, rescale the inputs."
+)
 
 # glibc hands freed tiles back to the system, to be faulted in again, until it has seen a block of up to 32 MB.
 torch.empty(2**25 - 2**20, dtype=torch.uint8, device="cpu")
@@ -83,11 +87,8 @@ class Sweep:
                     pairs = zip(lookup.served, sources[sum(self.wanted) :], strict=True)
                     terms = [(q * all_q.grad[..., place]).sum() for q, all_q in pairs]
                     torch.autograd.backward([t for t in terms if t.requires_grad], inputs=sources)
-        if not all(all_finite(source.grad) for source in sources):
-            raise NoLimitError(
-                "The kernel's gradient is not finite. A rule of your own cannot be differentiated if it takes a "
-                "root or an arccos at a correlation of ±1; otherwise, rescale the inputs."
-            )
+        for source in sources:
+            require_finite(source.grad, _NO_GRADIENT, NoLimitError)
         return [leaf.grad for leaf in self.leaves]
 
     def _tile(self, rows: slice, columns: slice) -> Tensor:
